@@ -1,0 +1,60 @@
+# Each target installs what it lacks. CUDA is built if nvcc is found; CUDA=OFF leaves it out.
+PYTHON ?= python3
+CUDA ?= AUTO
+BUILD ?= build
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DBLOCKSCALE_CUDA=$(CUDA) --log-level=WARNING
+SOURCES = $(shell find include src python tests examples bench -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
+
+.PHONY: run test lint format bench clean tools configure-all build-all lint-tools
+
+run: tools
+	$(CONFIGURE)
+	cmake --build $(BUILD) -j $(JOBS) --target mx_matmul
+	$(BUILD)/examples/mx_matmul
+
+test: build-all
+	$(BUILD)/tests/cpp/blockscale_tests --gtest_brief=1
+	tests/install.sh $(abspath $(VENV))/bin/python
+	$(VENV)/bin/python -m pytest -q
+
+lint: configure-all lint-tools
+	clang-format-22 --dry-run --Werror $(SOURCES)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	scripts/tidy.sh $(BUILD)
+
+format: $(VENV)/installed lint-tools
+	clang-format-22 -i $(SOURCES)
+	$(VENV)/bin/ruff format
+
+bench: build-all
+	cmake --build $(BUILD) --target cpu_limits
+	PYTHONPATH=python $(VENV)/bin/python bench/matmul.py --cpu-limits $(BUILD)/bench/cpu_limits
+	PYTHONPATH=python $(VENV)/bin/python bench/quantize.py
+
+clean:
+	rm -rf $(BUILD) python/blockscale/*.so
+
+tools:
+	@scripts/require.sh g++ cmake ninja-build libhwy-dev nlohmann-json3-dev
+
+lint-tools:
+	@scripts/require.sh clang-format-22 clang-tidy-22 libomp-22-dev
+
+$(VENV)/installed: requirements-dev.txt
+	@scripts/require.sh python3-dev python3-venv
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+configure-all: tools $(VENV)/installed
+	@scripts/require.sh libgtest-dev
+	$(CONFIGURE) -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_PYTHON=ON \
+	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+
+build-all: configure-all
+	cmake --build $(BUILD) -j $(JOBS)

@@ -1,0 +1,31 @@
+# Sets BLOCKSCALE_HAS_CUDA, and enables the language if it is.
+set(BLOCKSCALE_HAS_CUDA OFF)
+if(NOT BLOCKSCALE_CUDA)
+  return()
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+find_package(CUDAToolkit 12.8 QUIET)
+if(NOT CMAKE_CUDA_COMPILER AND CUDAToolkit_NVCC_EXECUTABLE)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+if(NOT CMAKE_CUDA_COMPILER OR NOT CUDAToolkit_FOUND)
+  if(NOT BLOCKSCALE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "BLOCKSCALE_CUDA is on, but no CUDA toolkit 12.8 or later was found")
+  endif()
+  message(STATUS "No CUDA toolkit 12.8 or later: building for the CPU alone")
+  return()
+endif()
+
+# Machine code for Ampere (which Ada runs too) and Hopper, and PTX for later chips.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+endif()
+enable_language(CUDA)
+# CMake learnt this flag in 3.25.2; Debian 12 has 3.25.1.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(BLOCKSCALE_HAS_CUDA ON)

@@ -1,0 +1,3 @@
+#pragma once
+
+#define BLOCKSCALE_API __attribute__((visibility("default")))

@@ -1,0 +1,31 @@
+"""Block-scaled (MXFP8, MXFP6, MXFP4, MXINT8, NVFP4) quantize, dequantize and matmul."""
+
+from ._core import Error, GraphTensor, cuda_device_count, get_num_threads
+from ._core import version as _version
+from ._formats import FORMATS
+from ._graph import Graph
+from ._matmul import linear, matmul
+from ._plan import Plan, record_plans
+from ._prepare import prepare
+from ._quantize import quantize
+from ._settings import set_num_threads
+from ._tensor import Tensor
+
+__version__ = _version()
+
+__all__ = [
+    "FORMATS",
+    "Error",
+    "Graph",
+    "GraphTensor",
+    "Plan",
+    "Tensor",
+    "cuda_device_count",
+    "get_num_threads",
+    "linear",
+    "matmul",
+    "prepare",
+    "quantize",
+    "record_plans",
+    "set_num_threads",
+]

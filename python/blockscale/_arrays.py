@@ -1,0 +1,217 @@
+"""NumPy and PyTorch arrays behind one interface. PyTorch is used only if the caller imported it."""
+
+import functools
+import re
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes  # noqa: F401  (gives NumPy the names bfloat16 and float8_*)
+import numpy as np
+
+from ._checks import refusal
+from ._core import Error
+from ._layout import ALIGNMENT, Layout, Shape, dense
+
+Array: TypeAlias = Any  # numpy.ndarray or torch.Tensor
+
+CPU = -1  # A GPU is known by its index.
+
+# The types of plain operands and results, with their names in graphs.
+FLOAT_TYPES = {
+    "float32": "float",
+    "float16": "half",
+    "bfloat16": "bfloat16",
+    "float8_e4m3fn": "fp8_e4m3",
+    "float8_e5m2": "fp8_e5m2",
+}
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == CPU else f"cuda:{device}"
+
+
+def parse_device(device: object) -> int:
+    match = re.fullmatch(r"(cpu|cuda)(?::(\d{1,4}))?", str(device))
+    if match is None:
+        raise refusal("device", device, "'cpu', 'cuda' or 'cuda:<index>'")
+    if match[1] == "cpu":
+        return CPU
+    if match[2] is not None:
+        return int(match[2])
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_device()) if torch and torch.cuda.is_available() else 0
+
+
+@functools.cache
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a framework's dtype or scalar type; other values are only turned into text."""
+    if isinstance(dtype, type) and issubclass(dtype, np.generic):
+        dtype = np.dtype(dtype)
+    return str(dtype).removeprefix("torch.")
+
+
+def float_type(argument: str, dtype: object, also: str = "") -> str:
+    name = dtype_name(dtype)
+    for known, graph_name in FLOAT_TYPES.items():
+        if name in (known, graph_name):
+            return known
+    raise refusal(argument, dtype, f"one of {', '.join(FLOAT_TYPES)}{also}")
+
+
+class NumpyKind:
+    """Arrays of one library on one device."""
+
+    device = CPU
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def layout(self, name: str, array: Array) -> Layout:
+        size = max(array.itemsize, 1)
+        if any(stride % size for stride in array.strides):
+            raise Error(
+                f"{name} has strides of {array.strides} bytes; expected multiples of {size}"
+            )
+        strides = tuple(stride // size for stride in array.strides)
+        return Layout(_name_of(array.dtype), array.shape, strides, 1)
+
+    def empty(self, dtype: str, shape: Shape) -> Array:
+        return np.empty(shape, dtype)
+
+    def full(self, shape: Shape, value: float) -> Array:
+        return np.full(shape, value, np.float32)
+
+    def view(self, array: Array, dtype: str) -> Array:
+        return np.asarray(array).view(dtype)
+
+    def permute(self, array: Array, axes: Shape) -> Array:
+        return array.transpose(axes)
+
+    def is_contiguous(self, array: Array) -> bool:
+        return bool(array.flags.forc)
+
+    def check_writable(self, name: str, array: Array) -> None:
+        if not array.flags.writeable:
+            raise Error(f"{name} is read-only; expected an array that can be written")
+
+    def stream(self) -> int:
+        return 0
+
+    def adopt(self, array: Array) -> Array:
+        """A uint8 or float32 array of any kind, as this kind on this device."""
+        return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+
+    def empty_along(self, dtype: str, shape: Shape, innermost: int) -> Array:
+        """An array with the layout dense(dtype, shape, innermost)."""
+        if innermost == len(shape) - 1:
+            return self.empty(dtype, shape)
+        others = [axis for axis in range(len(shape)) if axis != innermost]
+        array = self.empty(dtype, tuple(shape[axis] for axis in (*others, innermost)))
+        last = len(shape) - 1
+        return self.permute(array, (*range(innermost), last, *range(innermost, last)))
+
+    def copy_along(self, array: Array, innermost: int) -> Array:
+        copy = self.empty_along(_name_of(array.dtype), tuple(array.shape), innermost)
+        copy[...] = array
+        return copy
+
+    def is_dense_along(self, array: Array, innermost: int) -> bool:
+        layout = self.layout("array", array)
+        wanted = dense(layout.dtype, layout.shape, innermost).strides
+        axes = zip(layout.shape, layout.strides, wanted, strict=True)
+        is_aligned = self.address(array) % ALIGNMENT == 0
+        return is_aligned and all(extent == 1 or have == want for extent, have, want in axes)
+
+
+class TorchKind(NumpyKind):
+    def __init__(self, device: int) -> None:
+        try:
+            import torch
+        except ImportError:
+            raise Error(f"device is {device_name(device)}, whose arrays need PyTorch") from None
+        if device >= 0 and device >= torch.cuda.device_count():
+            count = torch.cuda.device_count()
+            raise Error(f"device is {device_name(device)}, but PyTorch finds {count} GPU(s)")
+        self.device = device
+        self._torch: Any = torch
+        self._device = torch.device(device_name(device))
+
+    def address(self, array: Array) -> int:
+        return int(array.data_ptr())
+
+    def layout(self, name: str, array: Array) -> Layout:
+        try:
+            strides, address = array.stride(), array.data_ptr() | ALIGNMENT
+        except RuntimeError as error:
+            raise Error(f"{name} is not a dense array in memory: {error}") from None
+        if array.is_neg():
+            raise Error(f"{name} is a lazily negated view; expected resolve_neg() of it")
+        return Layout(_name_of(array.dtype), tuple(array.shape), strides, address & -address)
+
+    def empty(self, dtype: str, shape: Shape) -> Array:
+        return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
+
+    def full(self, shape: Shape, value: float) -> Array:
+        return self._torch.full(shape, value, dtype=self._torch.float32, device=self._device)
+
+    def view(self, array: Array, dtype: str) -> Array:
+        return array.detach().view(getattr(self._torch, dtype))
+
+    def permute(self, array: Array, axes: Shape) -> Array:
+        return array.permute(axes)
+
+    def is_contiguous(self, array: Array) -> bool:
+        axes = tuple(reversed(range(array.ndim)))
+        return bool(array.is_contiguous() or array.permute(axes).is_contiguous())
+
+    def check_writable(self, name: str, array: Array) -> None:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise Error(f"{name} requires a gradient, which writing to it would spoil")
+
+    def stream(self) -> int:
+        # The public way to the current stream takes longer than a small kernel runs.
+        return (
+            0 if self.device == CPU else int(self._torch._C._cuda_getCurrentRawStream(self.device))
+        )
+
+    def adopt(self, array: Array) -> Array:
+        if isinstance(array, np.ndarray):
+            array = self._torch.from_numpy(np.array(array))
+        return array.to(self._device)
+
+
+Kind: TypeAlias = NumpyKind
+
+NUMPY = NumpyKind()
+torch_kind = functools.cache(TorchKind)
+
+
+def kind_of(name: str, array: object) -> Kind:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        if not (array.is_cuda or array.is_cpu):
+            raise Error(f"{name} is on device {array.device}; expected cpu or cuda")
+        return torch_kind(array.get_device())
+    if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
+        return NUMPY
+    raise Error(f"{name} is of type {type(array).__name__}; expected a NumPy or PyTorch array")
+
+
+def require_device(name: str, kind: Kind, device: int) -> None:
+    if kind.device != device:
+        raise Error(f"{name} is on {device_name(kind.device)}; expected {device_name(device)}")
+
+
+def inspect_floats(name: str, array: Array, device: int | None = None) -> tuple[Kind, Layout, int]:
+    """The kind, layout and address of a plain array."""
+    kind = kind_of(name, array)
+    if device is not None:
+        require_device(name, kind, device)
+    layout = kind.layout(name, array)
+    if layout.dtype not in FLOAT_TYPES:
+        raise Error(f"{name} has dtype {layout.dtype}; expected one of {', '.join(FLOAT_TYPES)}")
+    return kind, layout, kind.address(array)

@@ -1,0 +1,34 @@
+"""The library's table of formats, as plain values."""
+
+from typing import NamedTuple
+
+from . import _core
+from ._checks import refusal
+
+
+class Format(NamedTuple):
+    name: str
+    element: str
+    scale: str
+    bits: int
+    block_size: int
+    has_global_scale: bool
+
+
+_BY_NAME = {
+    row.name: Format(*(getattr(row, field) for field in Format._fields)) for row in _core.formats()
+}
+
+FORMATS = tuple(_BY_NAME)
+
+
+def find_format(name: object) -> Format | None:
+    row = _core.find_format(name) if isinstance(name, str) and name.isascii() else None
+    return None if row is None else _BY_NAME[row.name]
+
+
+def format_named(argument: str, name: object) -> Format:
+    found = find_format(name)
+    if found is None:
+        raise refusal(argument, name, f"one of mxfp8, {', '.join(FORMATS)}")
+    return found

@@ -1,0 +1,158 @@
+"""matmul and linear: from arrays to a request, and from its cached plans to a result."""
+
+import numbers
+from typing import Any
+
+from ._arrays import Array, Kind, dtype_name, inspect_floats, require_device
+from ._checks import engine_name, one_of, refusal
+from ._destination import check_out, finish, new_tensor
+from ._formats import format_named
+from ._layout import Layout
+from ._matmul_plan import ACTIVATIONS, Request, plan_matmul, result_of
+from ._recipe import Quantized
+from ._tensor import Tensor
+
+
+def matmul(
+    a: Array | Tensor,
+    b: Array | Tensor,
+    bias: Array | None = None,
+    activation: str | None = None,
+    alpha: float = 1,
+    residual: Array | None = None,
+    out_dtype: object = None,
+    out: Array | Tensor | None = None,
+    exact: bool = False,
+    engine: str | None = None,
+) -> Any:
+    """activation(alpha * a @ b + bias) + residual, from FP32 sums, rounded once.
+
+    Either operand may be a Tensor, and they broadcast as in NumPy. `activation` is "relu",
+    "gelu_tanh", "silu", "swiglu" or "swiglu_oss"; the last two halve the columns. `out_dtype` is a
+    dtype, or a format for a quantized result; it defaults to the plain operand's, else float32.
+    `exact` forbids routes that accumulate in less than FP32.
+    """
+    return _run(a, b, False, None, bias, activation, alpha, residual, out_dtype, out, exact, engine)
+
+
+def linear(
+    x: Array | Tensor,
+    w: Array | Tensor,
+    quantize_input: str | None = None,
+    bias: Array | None = None,
+    activation: str | None = None,
+    alpha: float = 1,
+    residual: Array | None = None,
+    out_dtype: object = None,
+    out: Array | Tensor | None = None,
+    exact: bool = False,
+    engine: str | None = None,
+) -> Any:
+    """x @ w.T for x [..., K] and w [N, K], with matmul's options.
+
+    `quantize_input` names a format to which x is quantized first, within the same plan.
+    """
+    form = None if quantize_input is None else format_named("quantize_input", quantize_input)
+    return _run(x, w, True, form, bias, activation, alpha, residual, out_dtype, out, exact, engine)
+
+
+class _Arguments:
+    """Gathers the addresses of one call, in the order in which its graph declares them."""
+
+    def __init__(self) -> None:
+        self.addresses: list[int] = []
+        self.buffers: list[Array] = []  # The last Tensor's.
+        self._alive: list[list[Array]] = []
+
+    def add(self, name: str, value: Any, device: int | None) -> tuple[Kind, Layout | Quantized]:
+        if not isinstance(value, Tensor):
+            kind, layout, address = inspect_floats(name, value, device)
+            self.addresses.append(address)
+            return kind, layout
+        if device is not None:
+            require_device(name, value._kind, device)
+        self.buffers = value._buffers()
+        self._alive.append(self.buffers)
+        self.addresses += map(value._kind.address, self.buffers)
+        return value._kind, value._layout
+
+    def add_plain(self, name: str, value: Array | None, device: int) -> Layout | None:
+        if value is None:
+            return None
+        _, layout, address = inspect_floats(name, value, device)
+        self.addresses.append(address)
+        return layout
+
+
+def _run(
+    a: Any,
+    b: Any,
+    is_linear: bool,
+    input_format: Any,
+    bias: Any,
+    activation: str | None,
+    alpha: float,
+    residual: Any,
+    out_dtype: object,
+    out: Any,
+    exact: bool,
+    engine: str | None,
+) -> Any:
+    arguments = _Arguments()
+    kind, a_layout = arguments.add("x" if is_linear else "a", a, None)
+    device = kind.device
+    _, b_layout = arguments.add("w" if is_linear else "b", b, device)
+    operand_count = len(arguments.addresses)
+    bias_layout = arguments.add_plain("bias", bias, device)
+    product_count = len(arguments.addresses)
+    residual_layout = arguments.add_plain("residual", residual, device)
+    if type(alpha) not in (int, float) and not isinstance(alpha, numbers.Real):
+        raise refusal("alpha", alpha, "a number")
+    if exact is not True and exact is not False:
+        raise refusal("exact", exact, "True or False")
+
+    out_kind, out_layout = (kind, None) if out is None else arguments.add("out", out, device)
+    if out_dtype is None and out is not None:
+        out_dtype = out.format if isinstance(out, Tensor) else out.dtype
+    request = Request(
+        a_layout,
+        b_layout,
+        is_linear,
+        input_format,
+        bias_layout,
+        None if activation is None else one_of("activation", activation, ACTIVATIONS),
+        alpha,
+        residual_layout,
+        None if out_dtype is None else dtype_name(out_dtype),
+        exact,
+        device,
+        engine_name(engine),
+    )
+    form, wanted = result_of(request)
+    if form is not None and isinstance(wanted, Quantized):
+        if out is None:
+            out = new_tensor(kind, form, wanted)
+            _, out_layout = arguments.add("out", out, device)
+        check_out(out, form, wanted, device)
+    elif out is not None and not isinstance(out, Tensor):
+        out_kind.check_writable("out", out)
+
+    plans = plan_matmul(request, out_layout)
+    addresses = arguments.addresses
+    if out is None and isinstance(wanted, Layout):
+        out = kind.empty(wanted.dtype, wanted.shape)
+        addresses.append(kind.address(out))
+    if plans is None:
+        return out
+    if plans.has_empty_sums:
+        zero = kind.full((), 0)
+        addresses[:operand_count] = [kind.address(zero)]
+        product_count -= operand_count - 1
+    if plans.gate is None:
+        plans.product.run(kind, addresses)
+    else:
+        sums = kind.empty("float32", (plans.gate.sums_count,))
+        start = kind.address(sums)
+        plans.product.run(kind, [*addresses[:product_count], start])
+        plans.gate.plan.run(kind, [start, start + plans.gate.up_offset, *addresses[product_count:]])
+    return out if form is None else finish(out, arguments.buffers)

@@ -1,0 +1,207 @@
+"""The graphs behind matmul and linear."""
+
+import math
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from ._arrays import float_type
+from ._checks import refusal
+from ._core import Error, GraphTensor
+from ._formats import Format, find_format
+from ._layout import Layout, Shape, dense, replaced
+from ._plan import Plan
+from ._recipe import Quantized, Recipe, cache_plans, quantized_layout
+
+_MODES = {"relu": "relu_fwd", "gelu_tanh": "gelu_approx_tanh_fwd", "silu": "swish_fwd"}
+_GATED = ("swiglu", "swiglu_oss")
+ACTIVATIONS = (*_MODES, *_GATED)
+
+# gpt-oss's constants.
+_OSS_LIMIT = 7.0
+_OSS_BETA = 1.702
+
+_AnyLayout = TypeVar("_AnyLayout", bound=Layout | Quantized)
+
+
+class Request(NamedTuple):
+    a: Layout | Quantized
+    b: Layout | Quantized
+    is_linear: bool
+    input_format: Format | None
+    bias: Layout | None
+    activation: str | None
+    alpha: float
+    residual: Layout | None
+    out_dtype: str | None
+    exact: bool
+    device: int
+    engine: str | None
+
+
+class Gate(NamedTuple):
+    """A graph cannot split a tensor, so a second one reads the two halves of the first's sums."""
+
+    plan: Plan
+    sums_count: int
+    up_offset: int  # In bytes.
+
+
+class Plans(NamedTuple):
+    product: Plan
+    gate: Gate | None
+    has_empty_sums: bool  # K is 0: in place of the operands, the plan takes one float32 zero.
+
+
+class _Shapes:
+    """NumPy's rules: the shapes that the caller sees, and the equal ranks that a graph needs."""
+
+    def __init__(self, request: Request) -> None:
+        self.names = ("x", "w") if request.is_linear else ("a", "b")
+        a, b = request.a, request.b
+        both = f"{self.names[0]} has shape {a.shape} and {self.names[1]} has shape {b.shape}"
+        if not a.shape or not b.shape or (request.is_linear and len(b.shape) != 2):
+            expected = "[..., K] and [N, K]" if request.is_linear else "an axis in each"
+            raise Error(f"{both}; expected {expected}")
+        self._has_rows, self._has_columns = len(a.shape) > 1, len(b.shape) > 1
+        a = a if self._has_rows else a.with_axis(0)
+        b = b if self._has_columns else b.with_axis(1)
+        b = b.transposed() if request.is_linear else b
+        if a.shape[-1] != b.shape[-2]:
+            raise Error(f"{both}; expected the same K, not {a.shape[-1]} and {b.shape[-2]}")
+        try:
+            self._batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        except ValueError:
+            raise Error(f"{both}; expected leading axes that broadcast") from None
+        while len(a.shape) < len(b.shape):
+            a = a.with_axis(0)
+        while len(b.shape) < len(a.shape):
+            b = b.with_axis(0)
+        self.a, self.b = a, b
+
+        rows = a.shape[-2:-1] if self._has_rows else ()
+        self.sums: Shape = (*self._batch, *rows, *(b.shape[-1:] if self._has_columns else ()))
+        self.result = self.sums
+        if request.activation in _GATED:
+            if b.shape[-1] % 2:
+                raise Error(
+                    f"{both}; activation {request.activation!r} needs an even N, not {b.shape[-1]}"
+                )
+            self.result = (*self.sums[:-1], self.sums[-1] // 2)
+
+    def as_matrices(self, layout: _AnyLayout) -> _AnyLayout:
+        """A layout of the result's rank, with the axes that vector operands dropped put back."""
+        result: Layout | Quantized = layout
+        if not self._has_rows:
+            result = result.with_axis(len(self._batch))
+        if not self._has_columns:
+            result = result.with_axis(len(self._batch) + 1)
+        return result  # type: ignore[return-value]
+
+
+def _default_dtype(request: Request) -> str:
+    plain = {layout.dtype for layout in (request.a, request.b) if isinstance(layout, Layout)}
+    return plain.pop() if plain in ({"float16"}, {"bfloat16"}) else "float32"
+
+
+@cache_plans
+def result_of(request: Request) -> tuple[Format | None, Layout | Quantized]:
+    """The format, if any, and the layout of a new result."""
+    shape = _Shapes(request).result
+    form = find_format(request.out_dtype)
+    if form is not None:
+        return form, quantized_layout("the result", form, shape, len(shape) - 1)
+    dtype = request.out_dtype or _default_dtype(request)
+    return None, dense(float_type("out_dtype", dtype, ", or a format's name"), shape)
+
+
+def _add_sums(
+    recipe: Recipe, request: Request, shapes: _Shapes, bias: Layout | None
+) -> GraphTensor:
+    """alpha * a @ b + bias."""
+    a_name, b_name = shapes.names
+    if shapes.a.shape[-1] == 0:
+        zeros = dense("float32", ()).broadcast("zeros", shapes.sums)
+        sums = recipe.pointwise("identity", recipe.declare("zeros", shapes.as_matrices(zeros)))
+    else:
+        a = recipe.operand(a_name, shapes.a)
+        if (form := request.input_format) is not None:
+            a = recipe.requantize(a_name, a, _input_layout(request, form, shapes))
+        sums = recipe.matmul(a, recipe.operand(b_name, shapes.b), exact=request.exact)
+    if request.alpha != 1:
+        sums = recipe.pointwise("mul", sums, recipe.scalar(float(request.alpha)))
+    return sums if bias is None else recipe.pointwise("add", sums, recipe.declare("bias", bias))
+
+
+def _input_layout(request: Request, form: Format, shapes: _Shapes) -> Quantized:
+    if isinstance(request.a, Quantized):
+        raise refusal("quantize_input", form.name, "None, since x is a Tensor already")
+    return quantized_layout("x", form, shapes.a.shape, len(shapes.a.shape) - 1)
+
+
+def _add_gate(recipe: Recipe, activation: str, sums: Layout) -> tuple[GraphTensor, int]:
+    """The gated activation of dense `sums`, and how many floats lie between its two inputs."""
+    half = sums.shape[-1] // 2
+    is_interleaved = activation == "swiglu_oss"
+    strides = replaced(sums.strides, len(sums.shape) - 1, 2 if is_interleaved else 1)
+    layout = Layout("float32", (*sums.shape[:-1], half), strides, alignment=4)
+    gate, up = recipe.declare("gate", layout), recipe.declare("up", layout)
+    if is_interleaved:
+        gate = recipe.pointwise("min_op", gate, recipe.scalar(_OSS_LIMIT))
+        up = recipe.pointwise(
+            "relu_fwd", up, relu_lower_clip=-_OSS_LIMIT, relu_upper_clip=_OSS_LIMIT
+        )
+        up = recipe.pointwise("add", up, recipe.scalar(1.0))
+    gate = recipe.pointwise("swish_fwd", gate, swish_beta=_OSS_BETA if is_interleaved else 1.0)
+    return recipe.pointwise("mul", gate, up), 1 if is_interleaved else half
+
+
+def _checked_out(request: Request, out: Layout | Quantized | None) -> Layout | Quantized:
+    wanted = result_of(request)[1]
+    if out is not None and isinstance(wanted, Layout):
+        have = f"{out.dtype} array" if isinstance(out, Layout) else "Tensor"
+        if (have, out.shape) != (f"{wanted.dtype} array", wanted.shape):
+            raise Error(
+                f"out is a {have} of shape {out.shape};"
+                f" expected a {wanted.dtype} array of shape {wanted.shape}"
+            )
+    return out or wanted
+
+
+@cache_plans
+def plan_matmul(request: Request, out: Layout | Quantized | None) -> Plans | None:
+    """None for a result with no elements."""
+    shapes = _Shapes(request)
+    target = shapes.as_matrices(_checked_out(request, out))
+    bias = request.bias and shapes.as_matrices(request.bias.broadcast("bias", shapes.sums))
+    residual = request.residual and request.residual.broadcast("residual", shapes.result)
+    if not abs(request.alpha) <= float(np.finfo(np.float32).max):
+        raise refusal("alpha", request.alpha, "a finite float32")
+    if 0 in shapes.result:
+        return None
+
+    first = last = Recipe()
+    values = _add_sums(first, request, shapes, bias)
+    sums = shapes.as_matrices(dense("float32", shapes.sums))
+    distance = 0
+    if request.activation in _GATED:
+        first.declare("sums", sums, values)
+        last = Recipe()
+        values, distance = _add_gate(last, request.activation, sums)
+    elif request.activation is not None:
+        values = last.pointwise(_MODES[request.activation], values)
+    if residual is not None:
+        values = last.pointwise(
+            "add", values, last.declare("residual", shapes.as_matrices(residual))
+        )
+    if isinstance(target, Quantized):
+        last.quantize_into("out", values, target)
+    else:
+        last.declare("out", target, values)
+
+    gate = None
+    if last is not first:
+        gate = Gate(
+            last.compile(request.device, request.engine), math.prod(sums.shape), 4 * distance
+        )
+    return Plans(first.compile(request.device, request.engine), gate, shapes.a.shape[-1] == 0)

@@ -1,0 +1,103 @@
+"""Built graphs."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from . import _core
+from ._arrays import CPU, NUMPY, Array, Kind, device_name, kind_of, require_device, torch_kind
+from ._checks import refusal
+from ._core import Error, GraphTensor
+
+_recording: ContextVar["list[Plan] | None"] = ContextVar("recording", default=None)
+
+
+@contextlib.contextmanager
+def record_plans() -> Iterator["list[Plan]"]:
+    """Lists the plans that run inside a `with` block, to show their engines and routes."""
+    plans: list[Plan] = []
+    token = _recording.set(plans)
+    try:
+        yield plans
+    finally:
+        _recording.reset(token)
+
+
+class Plan:
+    """A graph compiled for one device, from Graph.build. Many threads may run it at once."""
+
+    def __init__(self, core: _core.Plan, device: int) -> None:
+        self._core = core
+        self._device = device
+        self._workspace_size = core.workspace_size
+
+    @property
+    def engine(self) -> str:
+        return self._core.engine
+
+    @property
+    def declined(self) -> dict[str, str]:
+        """The reason of each engine that did not take the graph."""
+        return self._core.declined
+
+    @property
+    def steps(self) -> list[str]:
+        """The kind of each problem and the route that solves it, for people to read."""
+        return self._core.steps
+
+    @property
+    def device(self) -> str:
+        return device_name(self._device)
+
+    @property
+    def workspace_size(self) -> int:
+        return self._workspace_size
+
+    def __repr__(self) -> str:
+        return f"Plan(engine={self.engine!r}, device={self.device!r}, steps={self.steps})"
+
+    def execute(self, buffers: Mapping[Any, Array]) -> None:
+        """Runs the plan. `buffers` maps each real tensor, or its uid, to a contiguous array."""
+        if not isinstance(buffers, Mapping):
+            raise refusal("buffers", buffers, "a dict from uid to array")
+        by_uid = {k.uid if isinstance(k, GraphTensor) else k: v for k, v in buffers.items()}
+        arguments = self._core.arguments
+        uids = [argument.uid for argument in arguments]
+        addresses = [self._address(argument, by_uid.get(argument.uid)) for argument in arguments]
+        if unknown := by_uid.keys() - uids:
+            raise Error(f"buffers has the key {unknown.pop()!r}; the plan takes the uids {uids}")
+        self.run(NUMPY if self._device == CPU else torch_kind(self._device), addresses)
+
+    def run(self, kind: Kind, addresses: Sequence[int]) -> None:
+        """For the package's own use: the caller has checked the buffers."""
+        if (plans := _recording.get()) is not None:
+            plans.append(self)
+        if self._workspace_size == 0:
+            self._core.run(addresses, 0, kind.stream())
+        else:
+            workspace = kind.empty("uint8", (self._workspace_size,))
+            self._core.run(addresses, kind.address(workspace), kind.stream())
+
+    def _address(self, argument: _core.PlanArgument, buffer: Array) -> int:
+        name = f"the buffer of tensor '{argument.name}' (uid {argument.uid})"
+        if buffer is None:
+            raise Error(f"{name} is missing")
+        if isinstance(buffer, (bytes, bytearray, memoryview)):
+            buffer = np.asarray(memoryview(buffer))
+        kind = kind_of(name, buffer)
+        require_device(name, kind, self._device)
+        strides = kind.layout(name, buffer).strides
+        if not kind.is_contiguous(buffer):
+            raise Error(f"{name} has strides {strides}; expected a contiguous array")
+        if kind is NUMPY and buffer.dtype.hasobject:
+            raise Error(f"{name} holds Python objects; expected numbers")
+        if argument.begin < 0:
+            raise Error(f"{name} would be used before its start, since a stride is negative")
+        if buffer.nbytes < argument.end:
+            raise Error(f"{name} has {buffer.nbytes} bytes; expected at least {argument.end}")
+        if argument.is_output:
+            kind.check_writable(name, buffer)
+        return kind.address(buffer)

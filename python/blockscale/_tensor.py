@@ -1,0 +1,309 @@
+"""A block-scaled tensor: packed elements and their scales."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ._arrays import (
+    CPU,
+    NUMPY,
+    Array,
+    Kind,
+    device_name,
+    float_type,
+    kind_of,
+    parse_device,
+    require_device,
+    torch_kind,
+)
+from ._checks import axis_of, engine_name, integers, one_of, refusal
+from ._core import Error
+from ._formats import Format, format_named
+from ._indexing import plan_index
+from ._layout import Layout, Shape, dense, replaced
+from ._plan import Plan
+from ._recipe import Quantized, Recipe, cache_plans
+
+# What frameworks call the types whose bytes a Tensor wraps.
+_STORED_AS = {
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+    "fp8_e8m0": "float8_e8m0fnu",
+    "fp4_e2m1": "float4_e2m1fn_x2",
+}
+
+
+def _as_bytes(name: str, array: Array, kind: Kind, graph_type: str) -> Array:
+    require_device(name, own := kind_of(name, array), kind.device)
+    dtype = own.layout(name, array).dtype
+    allowed = ("uint8", "int8", *filter(None, [_STORED_AS.get(graph_type)]))
+    if dtype not in allowed:
+        raise Error(f"{name} has dtype {dtype}; expected one of {', '.join(allowed)}")
+    view = own.view(array, "uint8")
+    return view if own is kind else kind.adopt(view)
+
+
+def as_global_scale(value: Any, kind: Kind, form: Format, shape: Shape, axis: int) -> Array:
+    """A float32 array: with no axes for a whole tensor, else of the tensor's rank."""
+    if not form.has_global_scale:
+        raise refusal("global_scale", value, f"None, since {form.name} has no global scale")
+    if isinstance(value, numbers.Real):
+        if not 2.0**-149 <= float(value) <= float(np.finfo(np.float32).max):
+            raise refusal("global_scale", value, "a finite, positive float32")
+        return kind.full((), float(value))
+    own = kind_of("global_scale", value)
+    require_device("global_scale", own, kind.device)
+    layout = own.layout("global_scale", value)
+    if layout.dtype != "float32":
+        raise Error(f"global_scale has dtype {layout.dtype}; expected float32")
+    array = kind.adopt(own.view(value, "float32"))
+    # On a GPU, looking at the values would synchronise.
+    if kind.device == CPU and not bool(((array > 0) & (array < math.inf)).all()):
+        raise refusal("global_scale", value, "finite, positive values")
+    rows = replaced(shape, axis, 1)
+    if len(layout.shape) == len(shape) and len(shape) > 1:
+        layout.broadcast("global_scale", rows)
+        return array
+    if math.prod(layout.shape) == 1:
+        return array.reshape(())
+    if layout.shape != shape[:axis] + shape[axis + 1 :]:
+        raise Error(f"global_scale has shape {layout.shape}; expected () or {rows}")
+    return array.reshape(rows)
+
+
+def _block_of(block: object, form: Format, rank: int, axis: int) -> Shape:
+    sizes = (form.block_size,) if block is None else integers("block", block, bits=32)
+    if not 1 <= len(sizes) <= rank or min(sizes) < 1:
+        raise refusal("block", block, f"1 to {rank} positive extents")
+    if len(sizes) == 1:
+        return replaced((1,) * rank, axis, sizes[0])
+    return (1,) * (rank - len(sizes)) + sizes
+
+
+class Tensor:
+    """Wraps existing bytes, without copying them.
+
+    `data` has the logical shape with `axis` bit-packed, and `scales` the logical shape divided by
+    the block, rounded up. `block` replaces the format's own: one extent along `axis`, or a tuple
+    for the trailing axes. Scales may also be float32.
+    """
+
+    __slots__ = (
+        "_axis",
+        "_data",
+        "_form",
+        "_global",
+        "_is_addressable",
+        "_kind",
+        "_layout",
+        "_scales",
+    )
+    # NumPy must not treat a Tensor as a sequence of objects.
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        data: Array,
+        scales: Array,
+        format: str,
+        axis: int = -1,
+        global_scale: float | Array | None = None,
+        block: int | Shape | None = None,
+        scale_layout: str = "plain",
+    ) -> None:
+        one_of("scale_layout", scale_layout, ["plain"])
+        form = format_named("format", format)
+        kind = kind_of("data", data)
+        data = _as_bytes("data", data, kind, form.element)
+        packed = tuple(data.shape)
+        axis = axis_of(axis, packed)
+        if packed[axis] * 8 % form.bits:
+            raise Error(
+                f"data has shape {packed};"
+                f" expected whole {form.bits}-bit elements along axis {axis}"
+            )
+        shape = replaced(packed, axis, packed[axis] * 8 // form.bits)
+        sizes = _block_of(block, form, len(shape), axis)
+
+        scales_kind = kind_of("scales", scales)
+        if scales_kind.layout("scales", scales).dtype == "float32":
+            require_device("scales", scales_kind, kind.device)
+            scales = kind.adopt(scales_kind.view(scales, "float32"))
+        else:
+            scales = _as_bytes("scales", scales, kind, form.scale)
+        wanted = tuple(-(-extent // size) for extent, size in zip(shape, sizes, strict=True))
+        if tuple(scales.shape) != wanted:
+            raise Error(
+                f"scales has shape {tuple(scales.shape)}; expected {wanted} for {form.name} data"
+                f" of logical shape {shape} in blocks of {sizes}"
+            )
+        if global_scale is not None:
+            global_scale = as_global_scale(global_scale, kind, form, shape, axis)
+        self._assign(kind, form, axis, sizes, (data, scales, global_scale))
+
+    def _assign(
+        self, kind: Kind, form: Format, axis: int, block: Shape, arrays: tuple[Array, ...]
+    ) -> None:
+        self._kind, self._form, self._axis = kind, form, axis
+        self._data, self._scales, self._global = arrays
+        stored = kind.layout("data", self._data)
+        shape = replaced(stored.shape, axis, stored.shape[axis] * 8 // form.bits)
+        # A graph counts strides in elements, which not every arrangement of packed bytes allows.
+        strides = stored.strides
+        self._is_addressable = True
+        if form.bits < 8:
+            axes = [at for at, extent in enumerate(stored.shape) if extent > 1]
+            self._is_addressable = all(
+                strides[at] == 1 if at == axis else strides[at] * 8 % form.bits == 0 for at in axes
+            )
+            strides = replaced(tuple(step * 8 // form.bits for step in strides), axis, 1)
+        data = Layout(form.element, shape, strides, stored.alignment)
+
+        scales = kind.layout("scales", self._scales)
+        global_scale = None if self._global is None else kind.layout("global_scale", self._global)
+        self._layout = Quantized(
+            data if self._is_addressable else dense(form.element, shape, axis),
+            scales if scales.dtype == "float32" else scales._replace(dtype=form.scale),
+            global_scale and global_scale.with_rank(len(shape)),
+            block,
+        )
+
+    @classmethod
+    def _of(cls, kind: Kind, form: Format, axis: int, block: Shape, *arrays: Array) -> "Tensor":
+        """From arrays that are known to agree."""
+        tensor = cls.__new__(cls)
+        tensor._assign(kind, form, axis, block, arrays)
+        return tensor
+
+    @classmethod
+    def _empty(cls, kind: Kind, form: Format, layout: Quantized, global_scale: Array) -> "Tensor":
+        """New buffers for a layout from quantized_layout()."""
+        axis = layout.block.index(form.block_size)
+        packed = replaced(layout.shape, axis, layout.shape[axis] * form.bits // 8)
+        data = kind.empty_along("uint8", packed, axis)
+        scales = kind.empty_along("uint8", layout.scales.shape, axis)
+        return cls._of(kind, form, axis, layout.block, data, scales, global_scale)
+
+    def _buffers(self) -> list[Array]:
+        """The arrays that `_layout` describes. The caller keeps them until its plan is enqueued."""
+        data = self._data if self._is_addressable else self._kind.copy_along(self._data, self._axis)
+        return [data, self._scales] if self._global is None else [data, self._scales, self._global]
+
+    @property
+    def data(self) -> Array:
+        return self._data
+
+    @property
+    def scales(self) -> Array:
+        return self._scales
+
+    @property
+    def global_scale(self) -> Array | None:
+        """NVFP4's float32 factor: 0-d, or one a row (extent 1 along `axis`). None means 1."""
+        return self._global
+
+    @property
+    def format(self) -> str:
+        return self._form.name
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def axis(self) -> int:
+        return self._axis
+
+    @property
+    def block(self) -> Shape:
+        """The block's extent along each axis."""
+        return self._layout.block
+
+    @property
+    def device(self) -> str:
+        return device_name(self._kind.device)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (self._data, self._scales, self._global)
+        return sum(int(array.nbytes) for array in arrays if array is not None)
+
+    @property
+    def T(self) -> "Tensor":  # noqa: N802
+        """A view with the axes reversed."""
+        return self._permuted(tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> "Tensor":  # noqa: N802
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise Error(f"the tensor has shape {self.shape}; mT needs two axes")
+        return self._permuted((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+
+    def _permuted(self, axes: Shape) -> "Tensor":
+        arrays = [
+            array if array is None or array.ndim == 0 else self._kind.permute(array, axes)
+            for array in (self.data, self.scales, self._global)
+        ]
+        block = tuple(self.block[axis] for axis in axes)
+        return self._of(self._kind, self._form, axes.index(self._axis), block, *arrays)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Any:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        """A view. Integers and slices select; along a blocked axis, only slices of whole blocks."""
+        global_shape = () if self._global is None else tuple(self._global.shape)
+        view = plan_index(index, self.shape, self.block, self._axis, self._form.bits, global_shape)
+        global_scale = self._global[view.global_scale] if global_shape else self._global
+        arrays = (self.data[view.data], self.scales[view.scales], global_scale)
+        return self._of(self._kind, self._form, view.axis, view.block, *arrays)
+
+    def to(self, device: object) -> "Tensor":
+        """The tensor on a device. On a GPU its arrays are PyTorch's."""
+        index = parse_device(device)
+        if index == self._kind.device:
+            return self
+        kind = torch_kind(index)
+        arrays = [a if a is None else kind.adopt(a) for a in (self.data, self.scales, self._global)]
+        return self._of(kind, self._form, self._axis, self.block, *arrays)
+
+    def dequantize(self, dtype: object = "float32", *, engine: str | None = None) -> Array:
+        """The real values, rounded to `dtype`, in a row-major array."""
+        kind, name = self._kind, float_type("dtype", dtype)
+        plan = _dequantize_plan(self._layout, name, kind.device, engine_name(engine))
+        result = kind.empty(name, self.shape)
+        if plan is not None:
+            buffers = [*self._buffers(), result]
+            plan.run(kind, [kind.address(buffer) for buffer in buffers])
+        return result
+
+    def __array__(self, *_args: object, **_kwargs: object) -> Any:
+        raise Error("a Tensor holds packed codes; call dequantize() for an array of its values")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self.data, self.scales, self.format, self._axis, self._global, self.block)
+
+    def __repr__(self) -> str:
+        library = "numpy" if self._kind is NUMPY else "torch"
+        place = f"{library} on {self.device}"
+        return f"Tensor({self.format}, shape={self.shape}, axis={self._axis}, {place})"
+
+
+@cache_plans
+def _dequantize_plan(layout: Quantized, dtype: str, device: int, engine: str | None) -> Plan | None:
+    if 0 in layout.shape:
+        return None
+    recipe = Recipe()
+    values = recipe.operand("tensor", layout)
+    recipe.declare("result", dense(dtype, layout.shape), values)
+    return recipe.compile(device, engine)

@@ -1,0 +1,77 @@
+# Compiled once, and linked into the shared library, the Python module and the tests.
+add_library(blockscale_objects OBJECT
+  base/error.cpp
+  base/parallel.cpp
+  base/shared_library.cpp
+  engines/cpu/amx.cpp
+  engines/cpu/cpu_engine.cpp
+  engines/cpu/elementwise.cpp
+  engines/cpu/kernels.cpp
+  engines/cpu/matmul.cpp
+  engines/cpu/tiling.cpp
+  engines/engines.cpp
+  engines/reference/reference_engine.cpp
+  format/names.cpp
+  graph/dequantize_node.cpp
+  graph/json.cpp
+  graph/matmul_node.cpp
+  graph/model.cpp
+  graph/nodes.cpp
+  graph/pointwise_node.cpp
+  graph/quantize_node.cpp
+  graph/strides.cpp
+  graph/tensor_attributes.cpp
+  graph/validate.cpp
+  match/match.cpp
+  problem/simplify.cpp
+  runtime/argument_checks.cpp
+  runtime/device.cpp
+  runtime/graph_description.cpp
+  runtime/graph_life_cycle.cpp
+  runtime/plan.cpp
+  runtime/planner.cpp)
+target_include_directories(blockscale_objects PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_include_directories(blockscale_objects SYSTEM PRIVATE ${hwy_INCLUDE_DIRS}
+                           ${nlohmann_json_INCLUDE_DIRS})
+target_link_libraries(blockscale_objects PUBLIC OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+# Every engine must round alike, so no compiler may fuse a multiply and an add by itself. The other
+# two flags change no value; they let loops with selects and square roots vectorise.
+target_compile_options(blockscale_objects PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+set_source_files_properties(runtime/device.cpp PROPERTIES
+  COMPILE_DEFINITIONS BLOCKSCALE_VERSION="${PROJECT_VERSION}")
+# Highway's own assertions would need its library.
+set_source_files_properties(engines/cpu/kernels.cpp PROPERTIES COMPILE_DEFINITIONS
+  "HWY_IS_DEBUG_BUILD=0;HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR)")
+
+if(BLOCKSCALE_HAS_CUDA)
+  target_sources(blockscale_objects PRIVATE
+    engines/cuda/cuda_engine.cpp
+    engines/cuda/driver.cpp
+    engines/cuda/kernels/elementwise.cu
+    engines/cuda/kernels/general_matmul.cu
+    engines/cuda/kernels/quantize.cu
+    engines/cuda/kernels/widen.cu
+    engines/cuda/staged_output.cpp
+    engines/cuda/widened_route.cpp
+    engines/lt/gemm.cpp
+    engines/lt/library.cpp
+    engines/lt/matmul_descriptor.cpp)
+  target_link_libraries(blockscale_objects PUBLIC CUDA::cudart_static)
+  set_source_files_properties(engines/lt/library.cpp PROPERTIES
+    COMPILE_DEFINITIONS BLOCKSCALE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+else()
+  target_sources(blockscale_objects PRIVATE engines/cuda/absent.cpp)
+endif()
+
+if(NOT SKBUILD)
+  add_library(blockscale SHARED)
+  add_library(blockscale::blockscale ALIAS blockscale)
+  target_link_libraries(blockscale PRIVATE blockscale_objects)
+  target_include_directories(blockscale PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_compile_features(blockscale PUBLIC cxx_std_20)
+  target_link_options(blockscale PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+  set_target_properties(blockscale PROPERTIES LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION}
+                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+endif()

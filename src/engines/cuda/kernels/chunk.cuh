@@ -1,0 +1,228 @@
+// Eight neighbours of a line, to FP32 and back: in one access where memory allows, else one by one.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "engines/cuda/driver.hpp"
+#include "engines/cuda/kernels/launchers.hpp"
+
+namespace blockscale::cuda {
+
+using Chunk = std::array<float, kChunk>;
+using Codes = std::array<uint32_t, kChunk>;
+
+constexpr int kThreads = 256;
+
+// A chunk takes kBits bytes. It moves in the widest units that divide that.
+template <int kBits>
+struct alignas(kBits == 6 ? 2 : std::min(kBits, 16)) PackedChunk {
+  using Unit = std::conditional_t<kBits == 6, uint16_t, uint32_t>;
+  static constexpr int kUnitBits = 8 * sizeof(Unit);
+  std::array<Unit, kBits / sizeof(Unit)> units;
+
+  __device__ uint32_t code(int index) const {
+    if constexpr (kBits == 32) {
+      return units[index];
+    } else {
+      const int unit = index * kBits / kUnitBits;
+      const int shift = index * kBits % kUnitBits;
+      uint32_t window = units[unit];
+      if constexpr (kBits == 6)
+        window |= shift + kBits > kUnitBits ? uint32_t{units[unit + 1]} << kUnitBits : 0;
+      return (window >> shift) & ((1U << kBits) - 1);
+    }
+  }
+
+  __device__ static PackedChunk of(const Codes& codes) {
+    PackedChunk chunk{};
+#pragma unroll
+    for (int index = 0; index < kChunk; ++index) {
+      const int unit = index * kBits / kUnitBits;
+      const int shift = index * kBits % kUnitBits;
+      chunk.units[unit] |= static_cast<Unit>(codes[index] << shift);
+      if (shift + kBits > kUnitBits)
+        chunk.units[unit + 1] |= static_cast<Unit>(codes[index] >> (kUnitBits - shift));
+    }
+    return chunk;
+  }
+};
+
+template <class Use>
+__device__ __forceinline__ void with_width(int bits, const Use& use) {
+  if (bits == 16) {
+    use.template operator()<16>();
+  } else if (bits == 32) {
+    use.template operator()<32>();
+  } else if (bits == 8) {
+    use.template operator()<8>();
+  } else if (bits == 4) {
+    use.template operator()<4>();
+  } else {
+    use.template operator()<6>();
+  }
+}
+
+// Null unless the chunk is whole, contiguous and aligned.
+template <int kBits>
+__device__ __forceinline__ PackedChunk<kBits>* packed_at(const Line& line, int64_t start,
+                                                         int count) {
+  uint8_t* address = line.base + first_byte(start, kBits);
+  const bool is_packed = count == kChunk && line.axis.stride == 1 && (start * kBits) % 8 == 0 &&
+                         reinterpret_cast<uintptr_t>(address) % alignof(PackedChunk<kBits>) == 0;
+  return is_packed ? reinterpret_cast<PackedChunk<kBits>*>(address) : nullptr;
+}
+
+// Entries past `count` repeat the last value.
+__device__ __forceinline__ Chunk load_chunk(const Line& line, int64_t first, int count) {
+  Chunk values;
+  const bool is_uniform = line.base == nullptr || line.axis.stride == 0 ||
+                          ((line.axis.block | first) & (kChunk - 1)) == 0;
+  if (is_uniform) {
+    const float value = line.load(first);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] = value;
+    return values;
+  }
+  const TypeInfo info = type_info(line.type);
+  Codes codes;
+  if (line.axis.block == 1) {
+    const int64_t start = line.origin + first * line.axis.stride;
+    with_width(info.bits, [&]<int kBits>() {
+      if (const PackedChunk<kBits>* address = packed_at<kBits>(line, start, count)) {
+        const PackedChunk<kBits> packed = *address;
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) codes[i] = packed.code(i);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i)
+          codes[i] = load_code(line.base, start + min(i, count - 1) * line.axis.stride, kBits);
+      }
+    });
+  } else {
+    // Blocks that do not hold whole chunks. Shifting keeps the rolled loop's array in registers.
+#pragma unroll 1
+    for (int i = 0; i < kChunk; ++i) {
+#pragma unroll
+      for (int at = 1; at < kChunk; ++at) codes[at - 1] = i == 0 ? 0 : codes[at];
+      codes[kChunk - 1] = load_code(line.base, line.offset(first + min(i, count - 1)), info.bits);
+    }
+  }
+  const auto decode_all = [&](const TypeInfo& type) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] = decode(type, codes[i]);
+  };
+  using enum DataType;
+  if (!visit_type<BFLOAT16, FLOAT, HALF, FP8_E4M3, FP4_E2M1>(
+          line.type, [&]<DataType kType>() { decode_all(type_info(kType)); })) {
+    decode_all(info);
+  }
+  return values;
+}
+
+// With `bits` below 8, the chunk is whole and starts on a byte.
+__device__ __forceinline__ void store_chunk(const Line& line, int bits, int64_t first, int count,
+                                            const Chunk& values) {
+  Codes codes;
+  const auto encode_all = [&](const TypeInfo& type) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) codes[i] = encode(type, values[i]);
+  };
+  using enum DataType;
+  if (!visit_type<BFLOAT16, FLOAT, HALF, FP8_E4M3, FP4_E2M1>(
+          line.type, [&]<DataType kType>() { encode_all(type_info(kType)); })) {
+    encode_all(type_info(line.type));
+  }
+  const int64_t start = line.origin + first * line.axis.stride;
+  with_width(bits, [&]<int kBits>() {
+    using Packed = PackedChunk<kBits>;
+    if (Packed* address = packed_at<kBits>(line, start, count)) {
+      *address = Packed::of(codes);
+    } else if constexpr (kBits < 8) {
+      const Packed packed = Packed::of(codes);
+      constexpr int kUnitBytes = Packed::kUnitBits / 8;
+#pragma unroll
+      for (int i = 0; i < kBits; ++i) {
+        line.base[first_byte(start, kBits) + i] =
+            static_cast<uint8_t>(packed.units[i / kUnitBytes] >> (i % kUnitBytes * 8));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        if (i < count) store_whole_code(line.base, start + i * line.axis.stride, kBits, codes[i]);
+      }
+    }
+  });
+}
+
+// `count` columns of one row, from `first`.
+struct Piece {
+  int64_t batch;
+  int64_t row;
+  int64_t first;
+  int64_t count;
+
+  __device__ __forceinline__ Line line(const View& view, const Shape& shape) const {
+    return matrix_at(view, shape, batch).row(row);
+  }
+  __device__ __forceinline__ Chunk load(const View& view, const Shape& shape) const {
+    return load_chunk(line(view, shape), first, static_cast<int>(count));
+  }
+  __device__ __forceinline__ void store(const View& view, const Shape& shape, int bits,
+                                        const Chunk& values) const {
+    store_chunk(line(view, shape), bits, first, static_cast<int>(count), values);
+  }
+};
+
+// Deals the pieces of a batch of matrices out to threads.
+struct PieceGrid {
+  int64_t batches;
+  int64_t rows;
+  int64_t columns;
+  int64_t width;
+  // Neighbouring threads take neighbouring rows, for inputs that run that way.
+  bool rows_first = false;
+  int64_t across = ceil_div(columns, width);
+
+  static PieceGrid over(const Shape& shape, int64_t width, const View& input) {
+    const int64_t down = std::abs(input.stride[shape.rank - 2]);
+    return {shape.batches(), shape.rows(), shape.columns(), width,
+            down != 0 && down < std::abs(input.stride[shape.rank - 1])};
+  }
+
+  BLOCKSCALE_INLINE int64_t size() const { return batches * rows * across; }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
+    const int64_t inner = rows_first ? rows : across;
+    const int64_t outer = rows_first ? across : rows;
+    for (int64_t id = int64_t{blockIdx.x} * kThreads + threadIdx.x; id < size();
+         id += int64_t{gridDim.x} * kThreads) {
+      const int64_t line = quotient(id, inner);
+      const int64_t batch = batches == 1 ? 0 : quotient(line, outer);
+      const int64_t minor = id - line * inner;
+      const int64_t major = line - batch * outer;
+      const int64_t first = (rows_first ? major : minor) * width;
+      visit(Piece{batch, rows_first ? minor : major, first, std::min(width, columns - first)});
+    }
+  }
+};
+
+// Kernels loop over their work, so a grid that is too small for it is still right.
+template <class... Parameters, class... Arguments>
+void launch_blocks(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
+                   const Arguments&... arguments) {
+  const cudaLaunchConfig_t config{static_cast<unsigned>(std::min<int64_t>(blocks, 1 << 30)),
+                                  kThreads, 0, stream};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+// The kernel's first parameter is the grid.
+template <class Kernel, class... Arguments>
+void launch_pieces(Kernel kernel, const PieceGrid& grid, cudaStream_t stream,
+                   const Arguments&... arguments) {
+  launch_blocks(kernel, ceil_div(grid.size(), kThreads), stream, grid, arguments...);
+}
+
+}  // namespace blockscale::cuda

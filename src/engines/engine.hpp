@@ -1,0 +1,50 @@
+// What an engine is: given a problem and a device, it answers with a step or a reason.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "blockscale/handle.hpp"
+#include "problem/problem.hpp"
+
+namespace blockscale {
+
+// One call's memory and stream.
+struct Call {
+  void* const* buffers;  // By slot.
+  uint8_t* scratch;      // Step::scratch_bytes, aligned to 256, with any contents.
+  void* stream;
+};
+
+// A solved problem. `run` changes no shared state, and throws Failure.
+struct Step {
+  std::string route;
+  int64_t scratch_bytes = 0;
+  std::function<void(const Call&)> run;
+};
+
+struct Declined {
+  std::string reason;
+};
+
+using Answer = std::variant<Step, Declined>;
+
+struct Engine {
+  std::string_view name;
+  Answer (*plan)(const Problem& problem, const Device& device);
+};
+
+// Best first.
+std::span<const Engine> engines();
+
+// The step of an engine that needs no scratch memory: run(problem with its buffers bound).
+template <class SomeProblem, class Run>
+Step host_step(std::string route, const SomeProblem& problem, Run run) {
+  return {std::move(route), 0,
+          [problem, run](const Call& call) { run(bind_buffers(problem, call.buffers)); }};
+}
+
+}  // namespace blockscale

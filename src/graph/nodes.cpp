@@ -1,0 +1,28 @@
+// The rules that several nodes share.
+#include "graph/nodes.hpp"
+
+#include "base/failure.hpp"
+#include "graph/strides.hpp"
+
+namespace blockscale::graph {
+
+void infer_dims(TensorAttributes& output, const Dims& dims, const std::string& source) {
+  if (!output.get_dim().empty() && output.get_dim() != dims) {
+    fail_invalid(describe(output), " has dims ", output.get_dim(), "; expected ", dims, " from ",
+                 source);
+  }
+  output.set_dim(dims);
+}
+
+void check_global_scale(const TensorAttributes& global, const TensorAttributes& x) {
+  if (global.get_data_type() != DataType::FLOAT) {
+    fail_invalid(describe(global), " has type ", global.get_data_type(),
+                 "; a global scale has type float");
+  }
+  if (!broadcasts_to(global.get_dim(), x.get_dim())) {
+    fail_invalid(describe(global), " has dims ", global.get_dim(), ", which do not broadcast to ",
+                 describe(x), " with dims ", x.get_dim());
+  }
+}
+
+}  // namespace blockscale::graph

@@ -1,0 +1,25 @@
+// Each node's own rules. infer() checks the settings against valid inputs, then fills in the
+// outputs' dims and strides where they are not set. All of these throw Failure.
+#pragma once
+
+#include "graph/model.hpp"
+
+namespace blockscale::graph {
+
+void infer(const BlockScaleDequantizeAttributes& node);
+void infer(const BlockScaleQuantizeAttributes& node);
+void infer(const MatmulAttributes& node);
+void infer(const PointwiseAttributes& node);
+
+// The block's extent along each axis of x.
+Dims block_extents(const BlockScaleDequantizeAttributes& node);
+
+int blocked_axis(const BlockScaleQuantizeAttributes& node);
+
+// Sets an output's dims, or checks those that the user set. `source` says where `dims` come from.
+void infer_dims(TensorAttributes& output, const Dims& dims, const std::string& source);
+
+// Checks that a global scale is FLOAT and broadcasts against x.
+void check_global_scale(const TensorAttributes& global, const TensorAttributes& x);
+
+}  // namespace blockscale::graph

@@ -1,0 +1,237 @@
+#include "match/match.hpp"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "graph/nodes.hpp"
+#include "graph/strides.hpp"
+#include "problem/simplify.hpp"
+
+namespace blockscale {
+namespace {
+
+using graph::Dims;
+using graph::Node;
+using graph::TensorPtr;
+using Dequantize = graph::BlockScaleDequantizeAttributes;
+using Quantize = graph::BlockScaleQuantizeAttributes;
+
+Shape shape_of(const TensorPtr& tensor) {
+  Shape shape{static_cast<int>(tensor->get_dim().size())};
+  std::ranges::copy(tensor->get_dim(), shape.dims.begin());
+  return shape;
+}
+
+float constant_of(DataType type, double value) {
+  const TypeInfo info = type_info(type);
+  const auto single = static_cast<float>(value);
+  return info.encoding == Encoding::kUnsupported ? single : decode(info, encode(info, single));
+}
+
+class Matcher {
+ public:
+  explicit Matcher(const graph::Model& model) {
+    for (const Node& node : model.nodes) {
+      for (const TensorPtr& output : outputs_of(node)) producers_[output] = &node;
+    }
+    for (const Node* node : nodes_to_run(model)) {
+      std::visit([this](const auto& attributes) { lower(attributes); }, node->attributes);
+    }
+    // A real input is an argument of the plan even if no result depends on it.
+    for (const TensorPtr& tensor : tensors_of(model)) {
+      if (!tensor->get_is_virtual() && !tensor->get_value()) slot_of(tensor);
+    }
+  }
+
+  Program take_program() { return std::move(program_); }
+
+ private:
+  template <class Attributes>
+  const Attributes* producer_of(const TensorPtr& tensor) const {
+    const auto found = producers_.find(tensor);
+    return found == producers_.end() ? nullptr
+                                     : std::get_if<Attributes>(&found->second->attributes);
+  }
+
+  // A virtual float tensor's type forces no rounding, unless it holds quantized data.
+  DataType storage_type(const TensorPtr& tensor) const {
+    const bool is_unrounded = tensor->get_is_virtual() && is_wide_float(tensor->get_data_type()) &&
+                              producer_of<Quantize>(tensor) == nullptr;
+    return is_unrounded ? DataType::FLOAT : tensor->get_data_type();
+  }
+
+  // The dequantize node that a matmul reads through, where its output rounds nothing.
+  const Dequantize* absorbed_by_matmul(const TensorPtr& operand) const {
+    return storage_type(operand) == DataType::FLOAT ? producer_of<Dequantize>(operand) : nullptr;
+  }
+
+  std::vector<const Node*> nodes_to_run(const graph::Model& model) const {
+    std::unordered_set<TensorPtr> read;
+    std::vector<const Node*> nodes;
+    const auto is_needed = [&](const TensorPtr& output) {
+      return !output->get_is_virtual() || read.contains(output);
+    };
+    for (const Node& node : std::views::reverse(model.nodes)) {
+      if (std::ranges::none_of(outputs_of(node), is_needed)) continue;
+      nodes.push_back(&node);
+      const bool is_matmul = std::holds_alternative<graph::MatmulAttributes>(node.attributes);
+      for (const TensorPtr& input : inputs_of(node)) {
+        const bool reads_through = is_matmul && absorbed_by_matmul(input) != nullptr;
+        for (const TensorPtr& source :
+             reads_through ? inputs_of(*producers_.at(input)) : std::vector{input}) {
+          read.insert(source);
+        }
+      }
+    }
+    std::ranges::reverse(nodes);
+    return nodes;
+  }
+
+  int slot_of(const TensorPtr& tensor) {
+    const auto [found, is_new] = slots_.emplace(tensor, static_cast<int>(program_.slots.size()));
+    if (!is_new) return found->second;
+    Slot slot{tensor->get_uid(), tensor->get_name(), storage_type(tensor), tensor->get_dim(),
+              tensor->get_stride()};
+    slot.is_output = producers_.contains(tensor);
+    slot.is_in_workspace = tensor->get_is_virtual();
+    slot.first_use = slot.last_use = program_.problems.size();
+    const int64_t alignment = tensor->get_alignment();
+    slot.alignment = static_cast<int>(std::min(alignment & -alignment, RegionPlanner::kAlignment));
+    if (slot.is_in_workspace) {
+      slot.strides = graph::strides_in_order(slot.dims, graph::stride_order(slot.strides));
+      slot.alignment = RegionPlanner::kAlignment;
+    }
+    program_.slots.push_back(std::move(slot));
+    return found->second;
+  }
+
+  // The tensor's axes align with the last of `rank`; an axis of extent 1 broadcasts.
+  View view_of(const TensorPtr& tensor, int rank) {
+    View view;
+    if (!tensor) return view;
+    if (const std::optional<double>& value = tensor->get_value()) {
+      view.type = DataType::FLOAT;
+      view.constant = constant_of(tensor->get_data_type(), *value);
+      return view;
+    }
+    view.slot = slot_of(tensor);
+    const Slot& slot = program_.slots[view.slot];
+    view.type = slot.type;
+    view.alignment = slot.alignment;
+    const size_t skipped = rank - slot.dims.size();
+    for (size_t axis = 0; axis < slot.dims.size(); ++axis) {
+      view.stride[skipped + axis] = slot.dims[axis] == 1 ? 0 : slot.strides[axis];
+    }
+    return view;
+  }
+
+  Operand operand_of(const Dequantize& node, int rank) {
+    Operand operand{view_of(node.get_x(), rank), view_of(node.get_scale(), rank),
+                    view_of(node.get_global_scale(), rank)};
+    std::ranges::copy(block_extents(node), operand.scale.block.begin());
+    return operand;
+  }
+
+  Operand matmul_operand(const TensorPtr& tensor, const Shape& shape, bool transpose) {
+    const Dequantize* node = absorbed_by_matmul(tensor);
+    Operand operand = node ? operand_of(*node, shape.rank) : Operand{view_of(tensor, shape.rank)};
+    for (View* view : {&operand.data, &operand.scale, &operand.global}) {
+      for (int axis = 0; axis < shape.rank - 2; ++axis) {
+        view->block[axis] = view->stride[axis] == 0
+                                ? 1
+                                : view->block[axis] * (shape.dims[axis] / tensor->get_dim()[axis]);
+      }
+      if (transpose) {
+        std::swap(view->stride[shape.rank - 2], view->stride[shape.rank - 1]);
+        std::swap(view->block[shape.rank - 2], view->block[shape.rank - 1]);
+      }
+    }
+    return operand;
+  }
+
+  template <class SomeProblem>
+  void add(SomeProblem problem) {
+    for (const View* view : problem.views()) {
+      if (view->slot < 0) continue;
+      Slot& slot = program_.slots[view->slot];
+      slot.last_use = program_.problems.size();
+      slot.has_only_pointwise_uses &= std::is_same_v<SomeProblem, PointwiseProblem>;
+    }
+    program_.problems.emplace_back(problem);
+  }
+
+  void lower(const Dequantize& node) {
+    DequantizeProblem problem{shape_of(node.get_x())};
+    problem.x = operand_of(node, problem.shape.rank);
+    problem.y = view_of(node.get_y(), problem.shape.rank);
+    simplify_elementwise(problem.shape, problem.views(), fastest_axis(problem.shape, problem.y),
+                         problem.x.data);
+    add(problem);
+  }
+
+  void lower(const Quantize& node) {
+    const Shape shape = shape_of(node.get_x());
+    const int axis = blocked_axis(node);
+    const View x = view_of(node.get_x(), shape.rank);
+    const TensorPtr& computed = node.get_computed_global_scale();
+    const View global = view_of(computed ? computed : node.get_global_scale(), shape.rank);
+    if (computed) {
+      GlobalScaleProblem search{shape, x, global, node.get_y()->get_data_type()};
+      const int fastest = fastest_axis(shape, x);
+      simplify_elementwise(search.shape, search.views(),
+                           global.stride[fastest] == 0 ? fastest : axis, search.x);
+      add(search);
+    }
+    QuantizeProblem problem{shape,
+                            x,
+                            global,
+                            view_of(node.get_y(), shape.rank),
+                            view_of(node.get_scale(), shape.rank),
+                            node.get_scale_rule()};
+    problem.scale.block[axis] = node.get_block_size().value_or(1);
+    simplify_elementwise(problem.shape, problem.views(), axis, problem.x);
+    add(problem);
+  }
+
+  void lower(const graph::MatmulAttributes& node) {
+    MatmulProblem problem{shape_of(node.get_c()), node.get_a()->get_dim().back()};
+    problem.a = matmul_operand(node.get_a(), problem.shape, false);
+    problem.b = matmul_operand(node.get_b(), problem.shape, true);
+    problem.c = view_of(node.get_c(), problem.shape.rank);
+    problem.exact = node.get_exact();
+    simplify_matmul(problem);
+    add(problem);
+  }
+
+  void lower(const graph::PointwiseAttributes& node) {
+    PointwiseProblem problem{shape_of(node.get_output_0())};
+    const int rank = problem.shape.rank;
+    problem.in = {view_of(node.get_input_0(), rank), view_of(node.get_input_1(), rank),
+                  view_of(node.get_input_2(), rank)};
+    problem.out = view_of(node.get_output_0(), rank);
+    PointwiseOp& op = problem.op;
+    op.mode = node.get_mode();
+    op.lower_clip = node.get_relu_lower_clip().value_or(op.lower_clip);
+    op.upper_clip = node.get_relu_upper_clip().value_or(op.upper_clip);
+    op.slope = node.get_relu_lower_clip_slope().value_or(op.slope);
+    for (const auto& value :
+         {node.get_swish_beta(), node.get_elu_alpha(), node.get_softplus_beta()}) {
+      op.coefficient = value.value_or(op.coefficient);
+    }
+    simplify_elementwise(problem.shape, problem.views(), fastest_axis(problem.shape, problem.out),
+                         problem.out);
+    add(problem);
+  }
+
+  std::unordered_map<TensorPtr, const Node*> producers_;
+  std::unordered_map<TensorPtr, int> slots_;
+  Program program_;
+};
+
+}  // namespace
+
+Program match(const graph::Model& model) { return Matcher(model).take_program(); }
+
+}  // namespace blockscale

@@ -1,0 +1,102 @@
+// What an engine is asked to do: plain values, free of graphs and of devices.
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <variant>
+
+#include "problem/pointwise_op.hpp"
+#include "problem/view.hpp"
+
+namespace blockscale {
+
+struct DequantizeProblem {
+  static constexpr std::string_view kName = "dequantize";
+  Shape shape;
+  Operand x;
+  View y;
+
+  std::array<View*, 4> views() { return {&y, &x.data, &x.scale, &x.global}; }
+  bool operator==(const DequantizeProblem&) const = default;
+};
+
+// Blocks run along the last axis, which they divide. The global scale is constant over a block.
+struct QuantizeProblem {
+  static constexpr std::string_view kName = "quantize";
+  Shape shape;
+  View x;
+  View global;
+  View y;
+  View scale;
+  ScaleRule rule = ScaleRule::RCEIL;
+
+  BLOCKSCALE_INLINE int64_t block_size() const { return scale.block[shape.rank - 1]; }
+  std::array<View*, 4> views() { return {&y, &x, &global, &scale}; }
+  bool operator==(const QuantizeProblem&) const = default;
+};
+
+// Each FLOAT of `global` comes from the elements of x that it broadcasts over.
+struct GlobalScaleProblem {
+  static constexpr std::string_view kName = "global scale";
+  Shape shape;
+  View x;
+  View global;
+  DataType element = DataType::NOT_SET;
+
+  // The index space of `global` alone. Its last axis has extent 1.
+  BLOCKSCALE_INLINE Shape groups() const {
+    Shape result = shape;
+    for (int axis = 0; axis < shape.rank; ++axis) {
+      if (global.stride[axis] == 0) result.dims[axis] = 1;
+    }
+    return result;
+  }
+  std::array<View*, 2> views() { return {&x, &global}; }
+  bool operator==(const GlobalScaleProblem&) const = default;
+};
+
+struct PointwiseProblem {
+  static constexpr std::string_view kName = "pointwise";
+  Shape shape;
+  std::array<View, 3> in;
+  View out;
+  PointwiseOp op;
+
+  std::array<View*, 4> views() {
+    return {&out, &std::get<0>(in), &std::get<1>(in), &std::get<2>(in)};
+  }
+  bool operator==(const PointwiseProblem&) const = default;
+};
+
+// c[m, n] = sum over k of a[m, k] * b[n, k]. With K last in both operands, one piece of code serves
+// either. `shape` is c's; the operands share its batch axes.
+struct MatmulProblem {
+  static constexpr std::string_view kName = "matmul";
+  Shape shape;
+  int64_t k = 0;
+  Operand a;
+  Operand b;
+  View c;
+  bool exact = false;
+
+  BLOCKSCALE_INLINE int64_t m() const { return shape.rows(); }
+  BLOCKSCALE_INLINE int64_t n() const { return shape.columns(); }
+  std::array<View*, 7> views() {
+    return {&c, &a.data, &a.scale, &a.global, &b.data, &b.scale, &b.global};
+  }
+  bool operator==(const MatmulProblem&) const = default;
+};
+
+using Problem = std::variant<DequantizeProblem, QuantizeProblem, GlobalScaleProblem,
+                             PointwiseProblem, MatmulProblem>;
+
+// A copy whose views point into one call's buffers.
+template <class SomeProblem>
+SomeProblem bind_buffers(SomeProblem problem, void* const* buffers) {
+  for (View* view : problem.views()) {
+    if (view->slot >= 0) view->base = static_cast<uint8_t*>(buffers[view->slot]);
+  }
+  return problem;
+}
+
+}  // namespace blockscale

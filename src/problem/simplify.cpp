@@ -1,0 +1,119 @@
+#include "problem/simplify.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+#include <vector>
+
+namespace blockscale {
+namespace {
+
+using Views = std::span<View* const>;
+
+// Keeps the axes that `order` lists, in that order; -1 adds an axis of extent 1.
+void select_axes(Shape& shape, Views views, const std::vector<int>& order) {
+  const auto select = [&](PerAxis& values, int64_t fill) {
+    PerAxis selected;
+    selected.fill(fill);
+    for (size_t at = 0; at < order.size(); ++at) {
+      if (order[at] >= 0) selected[at] = values[order[at]];
+    }
+    values = selected;
+  };
+  select(shape.dims, 1);
+  shape.rank = static_cast<int>(order.size());
+  for (View* view : views) {
+    select(view->stride, 0);
+    select(view->block, 1);
+  }
+}
+
+std::vector<int> all_axes(const Shape& shape) {
+  std::vector<int> axes(shape.rank);
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
+}
+
+void drop_axis(Shape& shape, Views views, int axis) {
+  std::vector<int> order = all_axes(shape);
+  std::erase(order, axis);
+  select_axes(shape, views, order);
+}
+
+// Whether a step along `outer` is the same as running off the end of the next axis.
+bool continues(const Shape& shape, const View& view, int outer) {
+  const int inner = outer + 1;
+  if (view.stride[outer] == 0 && view.stride[inner] == 0 && view.block[inner] == 1) return true;
+  return view.block[outer] == 1 && shape.dims[inner] % view.block[inner] == 0 &&
+         view.stride[outer] == view.stride[inner] * (shape.dims[inner] / view.block[inner]);
+}
+
+bool merge_into_next(Shape& shape, Views views, int outer) {
+  const auto can_merge = [&](const View* view) { return continues(shape, *view, outer); };
+  if (shape.dims[outer] != 1 && !std::ranges::all_of(views, can_merge)) return false;
+  shape.dims[outer + 1] *= shape.dims[outer];
+  drop_axis(shape, views, outer);
+  return true;
+}
+
+bool fold_last_batch_axis(MatmulProblem& problem) {
+  Shape& shape = problem.shape;
+  const int axis = shape.rank - 3;
+  if (axis < 0 || !is_constant_along(problem.b, axis)) return false;
+  const std::array row_views{&problem.c, &problem.a.data, &problem.a.scale, &problem.a.global};
+  for (View* view : row_views) {
+    if (problem.m() == 1) {
+      view->stride[axis + 1] = view->stride[axis];
+      view->block[axis + 1] = view->block[axis];
+    } else if (!continues(shape, *view, axis)) {
+      return false;
+    }
+  }
+  shape.dims[axis + 1] *= shape.dims[axis];
+  drop_axis(shape, problem.views(), axis);
+  return true;
+}
+
+}  // namespace
+
+int fastest_axis(const Shape& shape, const View& view) {
+  int best = -1;
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    if (shape.dims[axis] == 1 || view.stride[axis] == 0) continue;
+    if (best < 0 || std::abs(view.stride[axis]) <= std::abs(view.stride[best])) best = axis;
+  }
+  return best < 0 ? shape.rank - 1 : best;
+}
+
+void simplify_elementwise(Shape& shape, Views views, int last_axis, const View& guide) {
+  std::vector<int> order = all_axes(shape);
+  std::erase_if(order, [&](int axis) { return axis == last_axis || shape.dims[axis] == 1; });
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](int axis) { return std::abs(guide.stride[axis]); });
+  order.push_back(last_axis);
+  select_axes(shape, views, order);
+  for (int outer = shape.rank - 2; outer >= 0; --outer) merge_into_next(shape, views, outer);
+  if (shape.rank == 1) select_axes(shape, views, {-1, 0});
+}
+
+void simplify_matmul(MatmulProblem& problem) {
+  Shape& shape = problem.shape;
+  for (int axis = shape.rank - 3; axis >= 0; --axis) {
+    if (shape.dims[axis] == 1) {
+      drop_axis(shape, problem.views(), axis);
+    } else if (axis < shape.rank - 3) {
+      merge_into_next(shape, problem.views(), axis);
+    }
+  }
+  while (fold_last_batch_axis(problem)) {
+  }
+  const int rows = shape.rank - 2;
+  if (problem.n() > 1 && problem.m() > 1 &&
+      std::abs(problem.c.stride[rows]) < std::abs(problem.c.stride[rows + 1])) {
+    std::swap(problem.a, problem.b);
+    std::swap(shape.dims[rows], shape.dims[rows + 1]);
+    std::swap(problem.c.stride[rows], problem.c.stride[rows + 1]);
+  }
+}
+
+}  // namespace blockscale

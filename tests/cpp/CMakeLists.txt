@@ -1,0 +1,24 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest
+                       GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+add_executable(blockscale_tests
+  execute_test.cpp
+  format_test.cpp
+  json_test.cpp
+  life_cycle_test.cpp
+  quantize_node_test.cpp
+  strides_test.cpp
+  tiling_test.cpp
+  validate_test.cpp)
+if(BLOCKSCALE_HAS_CUDA)
+  target_sources(blockscale_tests PRIVATE cuda_test.cpp matmul_descriptor_test.cpp)
+endif()
+target_include_directories(blockscale_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(blockscale_tests PRIVATE -O1)
+target_link_libraries(blockscale_tests PRIVATE blockscale_objects GTest::gtest_main)
+add_test(NAME cpp COMMAND blockscale_tests)

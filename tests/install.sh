@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Installs the library both ways, and runs the main job from outside the checkout. $1 is a Python.
+set -euo pipefail
+python=$1
+checkout=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+# CMake, and with that a build that has no CUDA.
+cmake -S "$checkout" -B library -G Ninja -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_EXAMPLES=OFF >/dev/null
+cmake --build library -j "$(nproc)" >/dev/null
+cmake --install library --prefix prefix >/dev/null
+rm -r library
+cp -r "$checkout/examples" user
+cmake -S user -B user/build -G Ninja -DCMAKE_PREFIX_PATH="$scratch/prefix" >/dev/null
+cmake --build user/build >/dev/null
+user/build/mx_matmul
+
+"$python" -m venv environment
+environment/bin/pip install --quiet "$checkout"
+environment/bin/python -I - <<'PYTHON'
+import numpy as np
+import blockscale as bs
+
+x = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+q = bs.quantize(x, "mxfp4")
+np.testing.assert_allclose(bs.linear(x, q), x @ q.dequantize().T, atol=1e-3)
+print("pip install works:", q)
+PYTHON

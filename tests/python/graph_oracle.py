@@ -1,0 +1,147 @@
+"""Runs a graph's JSON on random buffers, and checks every output against float64."""
+
+import json
+import math
+
+import numpy as np
+
+import blockscale as bs
+import oracle
+
+GUARD = 64
+POISON = 0xFF
+
+
+def offsets(tensor):
+    grids = np.indices(tensor["dims"])
+    return sum(grid * stride for grid, stride in zip(grids, tensor["strides"], strict=True))
+
+
+def byte_size(tensor):
+    return math.ceil((offsets(tensor).max() + 1) * oracle.bits(tensor["data_type"]) / 8)
+
+
+def all_codes(tensor, buffer):
+    name = tensor["data_type"]
+    width = oracle.bits(name)
+    return oracle.unpack(buffer, width) if width < 8 else buffer.view(oracle.code_type(name))
+
+
+def read_codes(tensor, buffer):
+    return all_codes(tensor, buffer)[offsets(tensor)]
+
+
+def write_codes(tensor, codes):
+    """A buffer whose gaps hold poison."""
+    name = tensor["data_type"]
+    width = oracle.bits(name)
+    flat = np.full(offsets(tensor).max() + 1, 2**width - 1, oracle.code_type(name))
+    flat[offsets(tensor)] = codes
+    return oracle.pack(flat, width) if width < 8 else flat.view(np.uint8)
+
+
+def random_buffer(tensor, is_scale, rng):
+    name, dims = tensor["data_type"], tensor["dims"]
+    if name == "fp8_e8m0":
+        return write_codes(tensor, rng.integers(124, 129, dims))
+    values = rng.uniform(0.2, 2, dims) if is_scale else rng.standard_normal(dims)
+    return write_codes(tensor, oracle.encode(name, values * (4 if name.startswith("int") else 1)))
+
+
+def execute(target, graph, inputs):
+    """Returns each real output's buffer, having checked that nothing else was written."""
+    tensors = {t["uid"]: t for t in graph["tensors"] if not t["virtual"] and "value" not in t}
+    plan = bs.Graph.from_json(json.dumps(graph)).build(target.device, target.engine)
+    assert plan.engine == target.engine
+    before = {}
+    for uid, tensor in tensors.items():
+        before[uid] = np.full(byte_size(tensor) + 2 * GUARD, POISON, np.uint8)
+        if uid in inputs:
+            before[uid][GUARD:-GUARD] = inputs[uid]
+    guarded = {uid: target.put(buffer.copy()) for uid, buffer in before.items()}
+    plan.execute({uid: buffer[GUARD:-GUARD] for uid, buffer in guarded.items()})
+    outputs = {}
+    for uid, tensor in tensors.items():
+        after = oracle.to_numpy(guarded[uid])
+        if uid not in inputs:
+            outputs[uid] = after[GUARD:-GUARD]
+            gaps = np.delete(all_codes(tensor, outputs[uid]), offsets(tensor).ravel())
+            assert (gaps == 2 ** oracle.bits(tensor["data_type"]) - 1).all(), "wrote into a gap"
+            before[uid][GUARD:-GUARD] = outputs[uid]
+        assert np.array_equal(after, before[uid]), f"wrote outside the outputs, at uid {uid}"
+    return outputs
+
+
+def block_of(node, dims, scale_dims):
+    sizes = node["block_size"]
+    if len(sizes) > 1:
+        return [1] * (len(dims) - len(sizes)) + sizes
+    return [sizes[0] if have != want else 1 for have, want in zip(dims, scale_dims, strict=True)]
+
+
+POINTWISE = {
+    "add": np.add,
+    "relu_fwd": lambda x: np.maximum(x, 0),
+    "gelu_approx_tanh_fwd": lambda x: (
+        x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    ),
+}
+
+
+def evaluate(node, inputs):
+    """A node's exact value and the error that it may have, from those of its inputs by port."""
+    if node["type"] == "BlockScaleDequantizeAttributes":
+        x, scale = inputs["x"][0], inputs["scale"][0]
+        value = x * oracle.expand(scale, block_of(node, x.shape, scale.shape), x.shape)
+        value = value * inputs.get("global_scale", [1])[0]
+        return value, np.abs(value) * 2.0**-22
+    if node["type"] == "MatmulAttributes":
+        (a, a_error), (b, b_error) = inputs["a"], inputs["b"]
+        batch = np.maximum(a.shape[:-2], b.shape[:-2]).astype(int)
+
+        def spread(x):
+            return oracle.expand(x, batch // np.array(x.shape[:-2], int), batch)
+
+        a, a_error, b, b_error = map(spread, (a, a_error, b, b_error))
+        e = max(a.shape[-1], 64) * 2.0**-23
+        return a @ b, (e * np.abs(a) + a_error) @ np.abs(b) + np.abs(a) @ b_error
+    value = POINTWISE[node["inputs"]["operation"]](*(value for value, _ in inputs.values()))
+    return value, 1.2 * sum(error for _, error in inputs.values()) + 1e-6 * (np.abs(value) + 1)
+
+
+def check(target, graph, rng):
+    """For graphs of dequantize, matmul and the pointwise modes above."""
+    tensors = {tensor["uid"]: tensor for tensor in graph["tensors"]}
+    producers = {uid: node for node in graph["nodes"] for uid in node["outputs"].values()}
+    scales = {
+        uid for node in graph["nodes"] for key, uid in node["inputs"].items() if "scale" in key
+    }
+    inputs = {
+        uid: random_buffer(t, uid in scales, rng)
+        for uid, t in tensors.items()
+        if uid not in producers
+    }
+    buffers = inputs | execute(target, graph, inputs)
+
+    def stored(uid):
+        return oracle.decode(tensors[uid]["data_type"], read_codes(tensors[uid], buffers[uid]))
+
+    def computed(uid):
+        node = producers[uid]
+        ports = {
+            k.removesuffix("_tensor_uid"): v
+            for k, v in sorted(node["inputs"].items())
+            if "uid" in k and v is not None
+        }
+        return evaluate(node, {port: as_read(source) for port, source in ports.items()})
+
+    def as_read(uid):
+        return (stored(uid), np.zeros(tensors[uid]["dims"])) if uid in buffers else computed(uid)
+
+    for uid in buffers.keys() - inputs.keys():
+        name = tensors[uid]["data_type"]
+        exact, error = computed(uid)
+        if oracle.bits(name) <= 8:
+            exact = np.clip(exact, -oracle.largest(name), oracle.largest(name))
+        bound = error + oracle.last_place(exact, oracle.TYPES[name])
+        assert (np.abs(stored(uid) - exact) <= bound).all(), tensors[uid]
