@@ -83,7 +83,9 @@ def our_calls(case: Case, x: Any, weights: list[Any]) -> tuple[list[Call], Any]:
         rounding = float((exact.to(dtype) - exact).norm() / exact.norm())
         if not error <= (2e-5 if dtype == torch.float32 else 1.25 * rounding) or out.isnan().any():
             raise SystemExit(f"{case} is wrong: relative error {error:.2e}")
-        return f"error {error:.2e}  {plans[0].steps[0].removeprefix('matmul: ')}"
+        route = plans[0].steps[0].removeprefix("matmul: ")
+        share = f"; {plans[0].fast_share:.1%} fast" if "fold" in route else ""
+        return f"error {error:.2e}  {route}{share}"
 
     return calls, verdict
 

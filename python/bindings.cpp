@@ -79,14 +79,16 @@ void bind_nodes(nb::class_<Graph>& graph_class) {
       .def(
           "dequantize",
           [](Graph& graph, Text name, TensorPtr x, TensorPtr scale, std::vector<int32_t> block_size,
-             const OptionalTensor& global) {
+             const OptionalTensor& global, const OptionalTensor& table) {
             return graph.block_scale_dequantize(std::move(x), std::move(scale),
                                                 BlockScaleDequantizeAttributes()
                                                     .set_name(name)
                                                     .set_block_size(std::move(block_size))
-                                                    .set_global_scale(global.value_or(nullptr)));
+                                                    .set_global_scale(global.value_or(nullptr))
+                                                    .set_fold_table(table.value_or(nullptr)));
           },
-          "name"_a, "x"_a, "scale"_a, "block_size"_a, "global_scale"_a.none())
+          "name"_a, "x"_a, "scale"_a, "block_size"_a, "global_scale"_a.none(),
+          "fold_table"_a.none())
       .def(
           "quantize",
           [](Graph& graph, Text name, TensorPtr x, int32_t block_size, std::optional<int64_t> axis,
@@ -191,6 +193,13 @@ void bind_plan(nb::module_& module) {
                        reasons[engine.c_str()] = reason;
                      return reasons;
                    })
+      .def("fast_share",
+           [](const Plan& plan, uintptr_t workspace, uintptr_t stream) {
+             double share = 0;
+             check(plan.get_fast_share(Handle(plan.get_device(), address(stream)),
+                                       address(workspace), share));
+             return share;
+           })
       .def(
           "run",
           [](const Plan& plan, const std::vector<uintptr_t>& addresses, uintptr_t workspace,
@@ -201,6 +210,18 @@ void bind_plan(nb::module_& module) {
                                address(workspace)));
           },
           nb::call_guard<nb::gil_scoped_release>());
+}
+
+void bind_prepare(nb::module_& module) {
+  module.def("fold_table_size", [](int device, Text element, int64_t rows, int64_t k) {
+    return fold_table_size(handle_for(device), {parse<DataType>("element", element), rows, k});
+  });
+  module.def("fold_weights", [](int device, Text element, int64_t rows, int64_t k,
+                                std::array<uintptr_t, 3> buffers, uintptr_t stream) {
+    check(fold_weights(handle_for(device).set_stream(address(stream)),
+                       {parse<DataType>("element", element), rows, k}, address(buffers[0]),
+                       address(buffers[1]), address(buffers[2])));
+  });
 }
 
 void bind_formats(nb::module_& module) {
@@ -227,6 +248,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_tensor(module);
   bind_plan(module);
   bind_graph(module);
+  bind_prepare(module);
   bind_formats(module);
   module.def("version", &version);
   module.def("cuda_device_count", &cuda_device_count);

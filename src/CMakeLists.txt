@@ -9,6 +9,7 @@ add_library(blockscale_objects OBJECT
   engines/cpu/kernels.cpp
   engines/cpu/matmul.cpp
   engines/cpu/tiling.cpp
+  engines/cuda/fold/schedule.cpp
   engines/engines.cpp
   engines/reference/reference_engine.cpp
   format/names.cpp
@@ -29,16 +30,18 @@ add_library(blockscale_objects OBJECT
   runtime/graph_description.cpp
   runtime/graph_life_cycle.cpp
   runtime/plan.cpp
-  runtime/planner.cpp)
+  runtime/planner.cpp
+  runtime/prepare.cpp)
 target_include_directories(blockscale_objects PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(blockscale_objects SYSTEM PRIVATE ${hwy_INCLUDE_DIRS}
                            ${nlohmann_json_INCLUDE_DIRS})
 target_link_libraries(blockscale_objects PUBLIC OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 # Every engine must round alike, so no compiler may fuse a multiply and an add by itself. The other
 # two flags change no value; they let loops with selects and square roots vectorise.
+set(cuda_options --fmad=false --expt-relaxed-constexpr)
 target_compile_options(blockscale_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 set_source_files_properties(runtime/device.cpp PROPERTIES
   COMPILE_DEFINITIONS BLOCKSCALE_VERSION="${PROJECT_VERSION}")
 # Highway's own assertions would need its library.
@@ -49,6 +52,8 @@ if(BLOCKSCALE_HAS_CUDA)
   target_sources(blockscale_objects PRIVATE
     engines/cuda/cuda_engine.cpp
     engines/cuda/driver.cpp
+    engines/cuda/fold/route.cpp
+    engines/cuda/fold/tensor_map.cpp
     engines/cuda/kernels/elementwise.cu
     engines/cuda/kernels/general_matmul.cu
     engines/cuda/kernels/quantize.cu
@@ -58,7 +63,16 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/lt/gemm.cpp
     engines/lt/library.cpp
     engines/lt/matmul_descriptor.cpp)
-  target_link_libraries(blockscale_objects PUBLIC CUDA::cudart_static)
+  # These use instructions that only Hopper has.
+  add_library(blockscale_hopper STATIC
+    engines/cuda/fold/fold_tokens.cu
+    engines/cuda/fold/fold_weights.cu
+    engines/cuda/fold/product.cu
+    engines/cuda/fold/repack.cu)
+  set_target_properties(blockscale_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(blockscale_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include .)
+  target_compile_options(blockscale_hopper PRIVATE ${cuda_options})
+  target_link_libraries(blockscale_objects PUBLIC blockscale_hopper CUDA::cudart_static)
   set_source_files_properties(engines/lt/library.cpp PROPERTIES
     COMPILE_DEFINITIONS BLOCKSCALE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 else()

@@ -7,5 +7,6 @@
 #include "blockscale/graph/graph.hpp"
 #include "blockscale/handle.hpp"
 #include "blockscale/plan.hpp"
+#include "blockscale/prepare.hpp"
 #include "blockscale/settings.hpp"
 #include "blockscale/types.hpp"

@@ -55,6 +55,10 @@ class BLOCKSCALE_API Plan {
   // the GPU can reach them.
   Error execute(const Handle& handle, std::span<void* const> pointers, void* workspace) const;
 
+  // After an execute() with this workspace: the share of its folded matmuls' work that ran at full
+  // speed rather than block by block; 1 if there are none. Waits for the stream.
+  Error get_fast_share(const Handle& handle, const void* workspace, double& share) const;
+
  private:
   std::shared_ptr<const State> state_;
 };

@@ -94,7 +94,7 @@ class NumpyKind:
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.flags.forc)
 
-    def check_writable(self, name: str, array: Array) -> None:
+    def before_write(self, name: str, array: Array) -> None:
         if not array.flags.writeable:
             raise Error(f"{name} is read-only; expected an array that can be written")
 
@@ -168,9 +168,15 @@ class TorchKind(NumpyKind):
         axes = tuple(reversed(range(array.ndim)))
         return bool(array.is_contiguous() or array.permute(axes).is_contiguous())
 
-    def check_writable(self, name: str, array: Array) -> None:
+    def before_write(self, name: str, array: Array) -> None:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise Error(f"{name} requires a gradient, which writing to it would spoil")
+        # Autograd, and prepared weights, notice changes by this count.
+        self._torch.autograd.graph.increment_version(array)
+
+    def counting_changes(self) -> Any:
+        """A context in which new arrays count their changes, which inference mode would stop."""
+        return self._torch.inference_mode(False)
 
     def stream(self) -> int:
         # The public way to the current stream takes longer than a small kernel runs.

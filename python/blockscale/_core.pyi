@@ -37,6 +37,7 @@ class Plan:
     workspace_size: int
     arguments: list[PlanArgument]
     declined: dict[str, str]
+    def fast_share(self, workspace: int, stream: int, /) -> float: ...
     def run(self, addresses: Sequence[int], workspace: int, stream: int, /) -> None: ...
 
 class Graph:
@@ -53,6 +54,7 @@ class Graph:
         scale: GraphTensor,
         block_size: Sequence[int],
         global_scale: GraphTensor | None,
+        fold_table: GraphTensor | None,
     ) -> GraphTensor: ...
     def quantize(
         self,
@@ -83,6 +85,10 @@ class Format:
     block_size: int
     has_global_scale: bool
 
+def fold_table_size(device: int, element: str, rows: int, k: int, /) -> int: ...
+def fold_weights(
+    device: int, element: str, rows: int, k: int, buffers: Sequence[int], stream: int, /
+) -> None: ...
 def formats() -> list[Format]: ...
 def find_format(name: str, /) -> Format | None: ...
 def version() -> str: ...

@@ -31,7 +31,7 @@ def check_out(out: object, form: Format, wanted: Quantized, device: int) -> Tens
         raise Error(f"out is packed along axis {out.axis}; expected the blocked axis")
     for array in (out.data, out.scales, out.global_scale):
         if array is not None:
-            out._kind.check_writable("out", array)
+            out._kind.before_write("out", array)
     return out
 
 

@@ -103,7 +103,7 @@ class Graph:
         name: str = "",
     ) -> GraphTensor:
         sizes = integers("block_size", block_size, bits=32)
-        return self._core.dequantize(name, x, scale, sizes, global_scale)
+        return self._core.dequantize(name, x, scale, sizes, global_scale, None)
 
     @_refusing
     def block_scale_quantize(

@@ -64,7 +64,9 @@ class _Arguments:
         self.buffers: list[Array] = []  # The last Tensor's.
         self._alive: list[list[Array]] = []
 
-    def add(self, name: str, value: Any, device: int | None) -> tuple[Kind, Layout | Quantized]:
+    def add(
+        self, name: str, value: Any, device: int | None, is_weights: bool = False
+    ) -> tuple[Kind, Layout | Quantized]:
         if not isinstance(value, Tensor):
             kind, layout, address = inspect_floats(name, value, device)
             self.addresses.append(address)
@@ -74,6 +76,9 @@ class _Arguments:
         self.buffers = value._buffers()
         self._alive.append(self.buffers)
         self.addresses += map(value._kind.address, self.buffers)
+        if is_weights and (fold := value._current_fold()) is not None:
+            self.addresses.append(value._kind.address(fold.table))
+            return value._kind, fold.layout
         return value._kind, value._layout
 
     def add_plain(self, name: str, value: Array | None, device: int) -> Layout | None:
@@ -101,7 +106,7 @@ def _run(
     arguments = _Arguments()
     kind, a_layout = arguments.add("x" if is_linear else "a", a, None)
     device = kind.device
-    _, b_layout = arguments.add("w" if is_linear else "b", b, device)
+    _, b_layout = arguments.add("w" if is_linear else "b", b, device, is_weights=True)
     operand_count = len(arguments.addresses)
     bias_layout = arguments.add_plain("bias", bias, device)
     product_count = len(arguments.addresses)
@@ -135,7 +140,7 @@ def _run(
             _, out_layout = arguments.add("out", out, device)
         check_out(out, form, wanted, device)
     elif out is not None and not isinstance(out, Tensor):
-        out_kind.check_writable("out", out)
+        out_kind.before_write("out", out)
 
     plans = plan_matmul(request, out_layout)
     addresses = arguments.addresses

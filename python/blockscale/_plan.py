@@ -1,6 +1,7 @@
 """Built graphs."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -17,7 +18,10 @@ _recording: ContextVar["list[Plan] | None"] = ContextVar("recording", default=No
 
 @contextlib.contextmanager
 def record_plans() -> Iterator["list[Plan]"]:
-    """Lists the plans that run inside a `with` block, to show their engines and routes."""
+    """Lists the plans that run inside a `with` block, to show their engines and routes.
+
+    It waits for each folded matmul to finish, so it cannot be used while a CUDA graph is captured.
+    """
     plans: list[Plan] = []
     token = _recording.set(plans)
     try:
@@ -33,6 +37,8 @@ class Plan:
         self._core = core
         self._device = device
         self._workspace_size = core.workspace_size
+        # From record_plans: the share of folded matmuls' work that ran at full speed.
+        self.fast_share: float | None = None
 
     @property
     def engine(self) -> str:
@@ -73,13 +79,15 @@ class Plan:
 
     def run(self, kind: Kind, addresses: Sequence[int]) -> None:
         """For the package's own use: the caller has checked the buffers."""
-        if (plans := _recording.get()) is not None:
-            plans.append(self)
-        if self._workspace_size == 0:
-            self._core.run(addresses, 0, kind.stream())
-        else:
+        start, stream = 0, kind.stream()
+        if self._workspace_size > 0:
             workspace = kind.empty("uint8", (self._workspace_size,))
-            self._core.run(addresses, kind.address(workspace), kind.stream())
+            start = kind.address(workspace)
+        self._core.run(addresses, start, stream)
+        if (plans := _recording.get()) is not None:
+            recorded = copy.copy(self)
+            recorded.fast_share = self._core.fast_share(start, stream)
+            plans.append(recorded)
 
     def _address(self, argument: _core.PlanArgument, buffer: Array) -> int:
         name = f"the buffer of tensor '{argument.name}' (uid {argument.uid})"
@@ -99,5 +107,5 @@ class Plan:
         if buffer.nbytes < argument.end:
             raise Error(f"{name} has {buffer.nbytes} bytes; expected at least {argument.end}")
         if argument.is_output:
-            kind.check_writable(name, buffer)
+            kind.before_write(name, buffer)
         return kind.address(buffer)

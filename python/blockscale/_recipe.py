@@ -20,6 +20,7 @@ class Quantized(NamedTuple):
     scales: Layout
     global_scale: Layout | None
     block: Shape
+    fold_table: Layout | None = None  # A list of bytes, whatever the rank.
 
     @property
     def shape(self) -> Shape:
@@ -31,6 +32,7 @@ class Quantized(NamedTuple):
             self.scales.with_axis(axis),
             self.global_scale and self.global_scale.with_axis(axis),
             inserted(self.block, axis, 1),
+            self.fold_table,
         )
 
     def transposed(self) -> "Quantized":
@@ -39,6 +41,7 @@ class Quantized(NamedTuple):
             self.scales.transposed(),
             self.global_scale and self.global_scale.transposed(),
             swapped(self.block),
+            self.fold_table,
         )
 
 
@@ -84,7 +87,8 @@ class Recipe(Graph):
         data = self.declare(f"{name}.data", layout.data)
         scales = self.declare(f"{name}.scales", layout.scales)
         found = layout.global_scale and self.declare(f"{name}.global_scale", layout.global_scale)
-        return self.block_scale_dequantize(data, scales, layout.block, global_scale=found)
+        table = layout.fold_table and self.declare(f"{name}.fold_table", layout.fold_table)
+        return self._core.dequantize("", data, scales, layout.block, found, table)
 
     def quantize_into(
         self,

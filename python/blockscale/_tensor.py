@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,6 +82,14 @@ def _block_of(block: object, form: Format, rank: int, axis: int) -> Shape:
     return (1,) * (rank - len(sizes)) + sizes
 
 
+class _Fold(NamedTuple):
+    """The fold table of prepared weights."""
+
+    table: Array
+    layout: Quantized  # The Tensor's, with the table.
+    versions: tuple[int, int]  # PyTorch's counts of changes to the data and the scales.
+
+
 class Tensor:
     """Wraps existing bytes, without copying them.
 
@@ -93,6 +101,7 @@ class Tensor:
     __slots__ = (
         "_axis",
         "_data",
+        "_fold",
         "_form",
         "_global",
         "_is_addressable",
@@ -148,6 +157,7 @@ class Tensor:
     ) -> None:
         self._kind, self._form, self._axis = kind, form, axis
         self._data, self._scales, self._global = arrays
+        self._fold: _Fold | None = None
         stored = kind.layout("data", self._data)
         shape = replaced(stored.shape, axis, stored.shape[axis] * 8 // form.bits)
         # A graph counts strides in elements, which not every arrangement of packed bytes allows.
@@ -185,6 +195,19 @@ class Tensor:
         data = kind.empty_along("uint8", packed, axis)
         scales = kind.empty_along("uint8", layout.scales.shape, axis)
         return cls._of(kind, form, axis, layout.block, data, scales, global_scale)
+
+    def _versions(self) -> tuple[int, int]:
+        return self._data._version, self._scales._version
+
+    def _with_table(self, table: Array) -> "Tensor":
+        layout = self._layout._replace(fold_table=self._kind.layout("table", table))
+        self._fold = _Fold(table, layout, self._versions())
+        return self
+
+    def _current_fold(self) -> _Fold | None:
+        """None also once the bytes have changed, since the table then describes other weights."""
+        fold = self._fold
+        return fold if fold is not None and fold.versions == self._versions() else None
 
     def _buffers(self) -> list[Array]:
         """The arrays that `_layout` describes. The caller keeps them until its plan is enqueued."""
@@ -231,7 +254,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        arrays = (self._data, self._scales, self._global)
+        arrays = (self._data, self._scales, self._global, self._fold and self._fold.table)
         return sum(int(array.nbytes) for array in arrays if array is not None)
 
     @property
@@ -252,7 +275,9 @@ class Tensor:
             for array in (self.data, self.scales, self._global)
         ]
         block = tuple(self.block[axis] for axis in axes)
-        return self._of(self._kind, self._form, axes.index(self._axis), block, *arrays)
+        view = self._of(self._kind, self._form, axes.index(self._axis), block, *arrays)
+        fold = self._current_fold()
+        return view if fold is None else view._with_table(fold.table)
 
     def __len__(self) -> int:
         return self.shape[0]

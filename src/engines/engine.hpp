@@ -12,11 +12,18 @@
 
 namespace blockscale {
 
+// Units of a step's work, and how many of them took its fast path.
+struct Tally {
+  uint64_t fast = 0;
+  uint64_t all = 0;
+};
+
 // One call's memory and stream.
 struct Call {
   void* const* buffers;  // By slot.
   uint8_t* scratch;      // Step::scratch_bytes, aligned to 256, with any contents.
   void* stream;
+  Tally* tallies;  // Step::tally_count of them, on the device, all of which the step writes.
 };
 
 // A solved problem. `run` changes no shared state, and throws Failure.
@@ -24,6 +31,7 @@ struct Step {
   std::string route;
   int64_t scratch_bytes = 0;
   std::function<void(const Call&)> run;
+  int tally_count = 0;
 };
 
 struct Declined {

@@ -12,6 +12,13 @@
 #define BLOCKSCALE_HOST_DEVICE
 #endif
 
+// Before a loop that seldom runs, and would bloat kernels if it were unrolled.
+#ifdef __CUDA_ARCH__
+#define BLOCKSCALE_ROLLED _Pragma("unroll 1")
+#else
+#define BLOCKSCALE_ROLLED
+#endif
+
 // Always inlined, so that a constant row folds away and callers' loops vectorise.
 #define BLOCKSCALE_INLINE BLOCKSCALE_HOST_DEVICE inline __attribute__((always_inline))
 

@@ -55,6 +55,12 @@ std::string type_name() {
   return concat(Kind<Attributes>::kName, "Attributes");
 }
 
+void refuse_fold_table(const Dequantize& node) {
+  if (!node.get_fold_table()) return;
+  fail_invalid(describe_node(node),
+               " has a fold table, which belongs to one release and so has no JSON form");
+}
+
 // Writing.
 
 double finite(double value, const std::string& what) {
@@ -87,6 +93,7 @@ Json write_tensor(const TensorAttributes& tensor) {
 
 // Our additions are left out at their defaults, so that hipDNN reads what it could have written.
 void write_settings(const Dequantize& node, Json& json) {
+  refuse_fold_table(node);
   json["block_size"] = node.get_block_size();
   json["is_negative_scale"] = node.get_is_negative_scale();
 }
@@ -298,6 +305,7 @@ TensorPtr read_tensor(Fields fields) {
 }
 
 void read_settings(Dequantize& node, Fields& fields, Fields& /*inputs*/) {
+  refuse_fold_table(node);
   using Sizes = std::vector<int32_t>;
   node.set_block_size(fields.optional<Sizes>("block_size").value_or(Sizes{}))
       .set_is_negative_scale(fields.optional<bool>("is_negative_scale").value_or(false));

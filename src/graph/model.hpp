@@ -58,10 +58,11 @@ template <>
 struct Kind<BlockScaleDequantizeAttributes> {
   using A = BlockScaleDequantizeAttributes;
   static constexpr std::string_view kName = "BlockScaleDequantize";
-  static constexpr std::array<Port<A>, 4> kPorts{{
+  static constexpr std::array<Port<A>, 5> kPorts{{
       {"x", Role::kInput, &A::get_x, &A::set_x},
       {"scale", Role::kInput, &A::get_scale, &A::set_scale},
       {"global_scale", Role::kOptionalInput, &A::get_global_scale, &A::set_global_scale},
+      {"fold_table", Role::kOptionalInput, &A::get_fold_table, &A::set_fold_table},
       {"y", Role::kOutput, &A::get_y, &A::set_y},
   }};
 };

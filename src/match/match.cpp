@@ -5,8 +5,10 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/failure.hpp"
 #include "graph/nodes.hpp"
 #include "graph/strides.hpp"
+#include "problem/fold_table.hpp"
 #include "problem/simplify.hpp"
 
 namespace blockscale {
@@ -30,12 +32,49 @@ float constant_of(DataType type, double value) {
   return info.encoding == Encoding::kUnsupported ? single : decode(info, encode(info, single));
 }
 
+// The axis of x along which a node's fold table has its rows. Throws if the table cannot be x's.
+int checked_table_axis(const Dequantize& node) {
+  const graph::TensorAttributes& x = *node.get_x();
+  const graph::TensorAttributes& scale = *node.get_scale();
+  const graph::TensorAttributes& table = *node.get_fold_table();
+  const Dims& dims = x.get_dim();
+  View strides;
+  std::ranges::copy(x.get_stride(), strides.stride.begin());
+  const int axis = fastest_axis(shape_of(node.get_x()), strides);
+  const Dims packed = graph::strides_in_order(dims, graph::stride_order(x.get_stride()));
+  bool fits = scale.get_data_type() == DataType::FP8_E8M0 && dims[axis] % kFoldBlock == 0;
+  for (int at = 0; at < std::ssize(dims); ++at) {
+    const int64_t block = at == axis ? kFoldBlock : 1;
+    fits &= scale.get_dim()[at] * block == dims[at] &&
+            (dims[at] == 1 || x.get_stride()[at] == packed[at]) &&
+            (scale.get_dim()[at] == 1 || scale.get_stride()[at] * kFoldBlock == packed[at] * block);
+  }
+  if (!fits || block_extents(node)[axis] != kFoldBlock) {
+    fail_invalid(
+        describe(table), " is a fold table, which needs ", describe(x), " and ", describe(scale),
+        " to be dense, in one order, with an fp8_e8m0 scale for each 32 contiguous elements");
+  }
+  const int64_t bytes = FoldTableLayout(x.get_volume() / dims[axis], dims[axis]).bytes;
+  if (table.get_data_type() != DataType::UINT8 || table.get_dim() != Dims{bytes} ||
+      table.get_stride() != Dims{1}) {
+    fail_invalid(describe(table), " has type ", table.get_data_type(), " and dims ",
+                 table.get_dim(), "; the fold table of ", describe(x), " is ", bytes,
+                 " contiguous uint8");
+  }
+  return axis;
+}
+
+bool rounds_to_few_bits(DataType type) {
+  return type == DataType::BFLOAT16 || type == DataType::FP8_E4M3 || type == DataType::FP8_E5M2;
+}
+
 class Matcher {
  public:
   explicit Matcher(const graph::Model& model) {
     for (const Node& node : model.nodes) {
       for (const TensorPtr& output : outputs_of(node)) producers_[output] = &node;
     }
+    find_precise_tensors(model);
     for (const Node* node : nodes_to_run(model)) {
       std::visit([this](const auto& attributes) { lower(attributes); }, node->attributes);
     }
@@ -65,6 +104,33 @@ class Matcher {
   // The dequantize node that a matmul reads through, where its output rounds nothing.
   const Dequantize* absorbed_by_matmul(const TensorPtr& operand) const {
     return storage_type(operand) == DataType::FLOAT ? producer_of<Dequantize>(operand) : nullptr;
+  }
+
+  // The tensors that reach a result with more bits than BF16 has, or reach another matmul.
+  void find_precise_tensors(const graph::Model& model) {
+    for (const Node& node : std::views::reverse(model.nodes)) {
+      if (std::holds_alternative<Quantize>(node.attributes)) continue;
+      const TensorPtr output = outputs_of(node).front();
+      const DataType type = storage_type(output);
+      if (rounds_to_few_bits(type)) {
+        precise_.erase(output);
+      } else if (type != DataType::FLOAT || !output->get_is_virtual()) {
+        precise_.insert(output);
+      }
+      if (precise_.contains(output) ||
+          !std::holds_alternative<graph::PointwiseAttributes>(node.attributes)) {
+        for (const TensorPtr& input : inputs_of(node)) precise_.insert(input);
+      }
+    }
+  }
+
+  FoldTable table_of(const TensorPtr& b, int rank) {
+    const Dequantize* node = absorbed_by_matmul(b);
+    if (node == nullptr || !node->get_fold_table() || checked_table_axis(*node) != rank - 2)
+      return {};
+    View view = view_of(node->get_fold_table(), 1);
+    view.stride = {};
+    return {view, b->get_volume() / b->get_dim()[rank - 2]};
   }
 
   std::vector<const Node*> nodes_to_run(const graph::Model& model) const {
@@ -200,7 +266,8 @@ class Matcher {
     problem.a = matmul_operand(node.get_a(), problem.shape, false);
     problem.b = matmul_operand(node.get_b(), problem.shape, true);
     problem.c = view_of(node.get_c(), problem.shape.rank);
-    problem.exact = node.get_exact();
+    problem.b_table = table_of(node.get_b(), problem.shape.rank);
+    problem.allows_fp8_sums = !node.get_exact() && !precise_.contains(node.get_c());
     simplify_matmul(problem);
     add(problem);
   }
@@ -226,6 +293,7 @@ class Matcher {
   }
 
   std::unordered_map<TensorPtr, const Node*> producers_;
+  std::unordered_set<TensorPtr> precise_;
   std::unordered_map<TensorPtr, int> slots_;
   Program program_;
 };

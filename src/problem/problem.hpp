@@ -68,6 +68,14 @@ struct PointwiseProblem {
   bool operator==(const PointwiseProblem&) const = default;
 };
 
+// What fold_weights() made of an operand that is blocked along K. Engines are free to ignore it.
+struct FoldTable {
+  View view;
+  int64_t rows = 0;  // Of the whole tensor.
+
+  bool operator==(const FoldTable&) const = default;
+};
+
 // c[m, n] = sum over k of a[m, k] * b[n, k]. With K last in both operands, one piece of code serves
 // either. `shape` is c's; the operands share its batch axes.
 struct MatmulProblem {
@@ -77,15 +85,28 @@ struct MatmulProblem {
   Operand a;
   Operand b;
   View c;
-  bool exact = false;
+  FoldTable b_table;
+  // The caller did not ask for exact sums, and no result keeps more bits of them than BF16 has.
+  bool allows_fp8_sums = false;
 
   BLOCKSCALE_INLINE int64_t m() const { return shape.rows(); }
   BLOCKSCALE_INLINE int64_t n() const { return shape.columns(); }
-  std::array<View*, 7> views() {
-    return {&c, &a.data, &a.scale, &a.global, &b.data, &b.scale, &b.global};
+  std::array<View*, 8> views() {
+    return {&c, &a.data, &a.scale, &a.global, &b.data, &b.scale, &b.global, &b_table.view};
   }
   bool operator==(const MatmulProblem&) const = default;
 };
+
+// An operand's own index space: its rows and K, under the batch axes along which it varies.
+inline Shape operand_shape(const MatmulProblem& problem, const Operand& operand, int64_t rows) {
+  Shape shape = problem.shape;
+  shape.dims[shape.rank - 2] = rows;
+  shape.dims[shape.rank - 1] = problem.k;
+  for (int axis = 0; axis < shape.rank - 2; ++axis) {
+    if (is_constant_along(operand, axis)) shape.dims[axis] = 1;
+  }
+  return shape;
+}
 
 using Problem = std::variant<DequantizeProblem, QuantizeProblem, GlobalScaleProblem,
                              PointwiseProblem, MatmulProblem>;

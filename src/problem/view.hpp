@@ -108,15 +108,25 @@ struct Matrix {
   }
 };
 
-BLOCKSCALE_INLINE Matrix matrix_at(const View& view, const Shape& shape, int64_t batch) {
-  const auto axis = [&](int at) { return Axis{view.stride[at], view.block[at]}; };
+BLOCKSCALE_INLINE int64_t batch_origin(const View& view, const Shape& shape, int64_t batch) {
   int64_t origin = 0;
+  BLOCKSCALE_ROLLED
   for (int at = shape.rank - 3; at >= 0; --at) {
     const int64_t outer = quotient(batch, shape.dims[at]);
-    origin += axis(at).offset(batch - outer * shape.dims[at]);
+    origin += Axis{view.stride[at], view.block[at]}.offset(batch - outer * shape.dims[at]);
     batch = outer;
   }
-  return {view.base, view.type, view.constant, origin, axis(shape.rank - 2), axis(shape.rank - 1)};
+  return origin;
+}
+
+BLOCKSCALE_INLINE Matrix matrix_at(const View& view, const Shape& shape, int64_t batch) {
+  const auto axis = [&](int at) { return Axis{view.stride[at], view.block[at]}; };
+  return {view.base,
+          view.type,
+          view.constant,
+          batch_origin(view, shape, batch),
+          axis(shape.rank - 2),
+          axis(shape.rank - 1)};
 }
 
 struct OperandMatrix {

@@ -4,6 +4,19 @@
 #include "runtime/plan_state.hpp"
 
 namespace blockscale {
+namespace {
+
+size_t bytes_to_alignment(const void* workspace) {
+  return -reinterpret_cast<uintptr_t>(workspace) % RegionPlanner::kAlignment;
+}
+
+void check_handle(const Plan::State& plan, const Handle& handle) {
+  if (handle.get_device() == plan.device) return;
+  fail_invalid("the plan was built for ", to_string(plan.device), " but the handle is on ",
+               to_string(handle.get_device()));
+}
+
+}  // namespace
 
 const Device& Plan::get_device() const { return state_->device; }
 const std::string& Plan::get_engine() const { return state_->engine; }
@@ -24,23 +37,40 @@ std::vector<std::string> Plan::get_steps() const {
 Error Plan::execute(const Handle& handle, std::span<void* const> pointers, void* workspace) const {
   return guarded([&] {
     const State& plan = *state_;
-    if (handle.get_device() != plan.device) {
-      fail_invalid("the plan was built for ", to_string(plan.device), " but the handle is on ",
-                   to_string(handle.get_device()));
-    }
+    check_handle(plan, handle);
     check_arguments(plan, pointers, workspace);
 
     auto* aligned = static_cast<uint8_t*>(workspace);
-    if (plan.workspace_bytes > 0)
-      aligned += -reinterpret_cast<uintptr_t>(workspace) % RegionPlanner::kAlignment;
+    if (plan.workspace_bytes > 0) aligned += bytes_to_alignment(workspace);
     std::vector<void*> buffers(plan.program.slots.size());
     for (size_t slot = 0; slot < buffers.size(); ++slot)
       buffers[slot] = aligned + plan.workspace_offsets[slot];
     for (size_t at = 0; at < pointers.size(); ++at) buffers[plan.argument_slots[at]] = pointers[at];
 
     const DeviceScope scope(plan.device);
-    const Call call{buffers.data(), aligned + plan.scratch_offset, handle.get_stream()};
-    for (const Step& step : plan.steps) step.run(call);
+    Call call{buffers.data(), aligned + plan.scratch_offset, handle.get_stream(),
+              reinterpret_cast<Tally*>(aligned)};
+    for (const Step& step : plan.steps) {
+      step.run(call);
+      call.tallies += step.tally_count;
+    }
+  });
+}
+
+Error Plan::get_fast_share(const Handle& handle, const void* workspace, double& share) const {
+  return guarded([&] {
+    check_handle(*state_, handle);
+    std::vector<Tally> tallies(state_->tally_count);
+    if (!tallies.empty()) {
+      if (workspace == nullptr) fail_invalid("the workspace is null");
+      const DeviceScope scope(state_->device);
+      cuda::copy(tallies.data(),
+                 static_cast<const uint8_t*>(workspace) + bytes_to_alignment(workspace),
+                 tallies.size() * sizeof(Tally), handle.get_stream());
+    }
+    Tally total;
+    for (const Tally& tally : tallies) total = {total.fast + tally.fast, total.all + tally.all};
+    share = total.all == 0 ? 1 : static_cast<double>(total.fast) / static_cast<double>(total.all);
   });
 }
 

@@ -20,8 +20,10 @@ struct Plan::State {
   std::vector<PlanArgument> arguments;
   std::vector<int> argument_slots;
 
-  // The workspace holds the virtual tensors, then scratch memory that the steps use in turn.
+  // The workspace holds the steps' tallies, the virtual tensors, then scratch memory that the steps
+  // use in turn.
   std::vector<int64_t> workspace_offsets;  // By slot.
+  int64_t tally_count = 0;
   int64_t scratch_offset = 0;
   int64_t workspace_bytes = 0;
 };

@@ -40,6 +40,8 @@ void lay_out_workspace(Plan::State& plan) {
   };
   std::multimap<int64_t, Region> regions_by_size;
   RegionPlanner workspace;
+  for (const Step& step : plan.steps) plan.tally_count += step.tally_count;
+  workspace.reserve(plan.tally_count * int64_t{sizeof(Tally)});
   for (const Slot& slot : plan.program.slots) {
     int64_t& offset = plan.workspace_offsets.emplace_back(0);
     if (!slot.is_in_workspace) continue;

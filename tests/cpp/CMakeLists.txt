@@ -8,6 +8,7 @@ endif()
 
 add_executable(blockscale_tests
   execute_test.cpp
+  fold_test.cpp
   format_test.cpp
   json_test.cpp
   life_cycle_test.cpp
@@ -16,7 +17,7 @@ add_executable(blockscale_tests
   tiling_test.cpp
   validate_test.cpp)
 if(BLOCKSCALE_HAS_CUDA)
-  target_sources(blockscale_tests PRIVATE cuda_test.cpp matmul_descriptor_test.cpp)
+  target_sources(blockscale_tests PRIVATE cuda_test.cpp fold_gpu_test.cpp matmul_descriptor_test.cpp)
 endif()
 target_include_directories(blockscale_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(blockscale_tests PRIVATE -O1)

@@ -37,6 +37,11 @@ class Target:
         raw = torch.from_numpy(array.view(f"i{array.itemsize}").copy("K"))
         return raw.view(getattr(torch, array.dtype.name)).to(self.device)
 
+    def e(self, dtype):
+        """The e of rule 1 for MX operands, where that is FP8 tensor cores'."""
+        has_few_bits = np.dtype(dtype).name == "bfloat16" or np.dtype(dtype).itemsize == 1
+        return 2.0**-5 if self.engine == "cuda" and has_few_bits else None
+
     def poisoned(self, shape, dtype):
         size = np.dtype(dtype).itemsize
         return self.put(np.full(shape, -1, f"i{size}").view(dtype))

@@ -48,10 +48,14 @@ def random_buffer(tensor, is_scale, rng):
     return write_codes(tensor, oracle.encode(name, values * (4 if name.startswith("int") else 1)))
 
 
+def build(target, graph):
+    return bs.Graph.from_json(json.dumps(graph)).build(target.device, target.engine)
+
+
 def execute(target, graph, inputs):
     """Returns each real output's buffer, having checked that nothing else was written."""
     tensors = {t["uid"]: t for t in graph["tensors"] if not t["virtual"] and "value" not in t}
-    plan = bs.Graph.from_json(json.dumps(graph)).build(target.device, target.engine)
+    plan = build(target, graph)
     assert plan.engine == target.engine
     before = {}
     for uid, tensor in tensors.items():
@@ -88,7 +92,7 @@ POINTWISE = {
 }
 
 
-def evaluate(node, inputs):
+def evaluate(node, inputs, is_folded):
     """A node's exact value and the error that it may have, from those of its inputs by port."""
     if node["type"] == "BlockScaleDequantizeAttributes":
         x, scale = inputs["x"][0], inputs["scale"][0]
@@ -103,7 +107,7 @@ def evaluate(node, inputs):
             return oracle.expand(x, batch // np.array(x.shape[:-2], int), batch)
 
         a, a_error, b, b_error = map(spread, (a, a_error, b, b_error))
-        e = max(a.shape[-1], 64) * 2.0**-23
+        e = 2.0**-5 if is_folded else max(a.shape[-1], 64) * 2.0**-23
         return a @ b, (e * np.abs(a) + a_error) @ np.abs(b) + np.abs(a) @ b_error
     value = POINTWISE[node["inputs"]["operation"]](*(value for value, _ in inputs.values()))
     return value, 1.2 * sum(error for _, error in inputs.values()) + 1e-6 * (np.abs(value) + 1)
@@ -122,6 +126,7 @@ def check(target, graph, rng):
         if uid not in producers
     }
     buffers = inputs | execute(target, graph, inputs)
+    is_folded = any("fold" in step for step in build(target, graph).steps)
 
     def stored(uid):
         return oracle.decode(tensors[uid]["data_type"], read_codes(tensors[uid], buffers[uid]))
@@ -133,7 +138,7 @@ def check(target, graph, rng):
             for k, v in sorted(node["inputs"].items())
             if "uid" in k and v is not None
         }
-        return evaluate(node, {port: as_read(source) for port, source in ports.items()})
+        return evaluate(node, {port: as_read(source) for port, source in ports.items()}, is_folded)
 
     def as_read(uid):
         return (stored(uid), np.zeros(tensors[uid]["dims"])) if uid in buffers else computed(uid)

@@ -43,9 +43,10 @@ def test_ordinary_data_at_long_k(target, name, kinds, rng):
     w = oracle.family("positive" if name == "positive" else "normal", (rows, 16384), rng) / 8
     a, w = (operand(target, *pair) for pair in zip((x, w), kinds.split(), strict=True))
     real_a, real_b = oracle.real(a), oracle.real(w).T
+    folds = all(kind.startswith("mxfp") for kind in kinds.split())
     for dtype in PLAIN.values():
         result = run(target, a, w, dtype)
-        oracle.assert_element_bound(result, real_a, real_b)
+        oracle.assert_element_bound(result, real_a, real_b, target.e(dtype) if folds else None)
         oracle.assert_rms_bound(result, real_a @ real_b)
 
 
@@ -121,7 +122,8 @@ def test_extreme_scales_that_cancel(target, form, along_k, dtype, rng):
         (one_bad_row, np.full((80, 6), 180)),
     ]:
         a, w = (random_tensor(target, form, s, rng, along_k) for s in (a_scales, b_scales))
-        oracle.assert_element_bound(run(target, a, w, dtype), oracle.real(a), oracle.real(w).T)
+        e = None if form == "mxint8" else target.e(dtype)
+        oracle.assert_element_bound(run(target, a, w, dtype), oracle.real(a), oracle.real(w).T, e)
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16"])

@@ -42,7 +42,7 @@ def mx_graph(m=32, n=32, k=128, a="fp8_e4m3", b="fp8_e4m3", c="half", **options)
             if real_type := options.get(f"{name}_real"):
                 tensor.set_output(True).set_data_type(real_type)
         operands.append(tensor)
-    result = graph.matmul(*operands, exact=True)
+    result = graph.matmul(*operands, exact=options.get("exact", False))
     for mode in options.get("epilogue", []):
         extra = [graph.tensor([1, n], name="bias")] if mode == "add" else []
         result = graph.pointwise(mode, result, *extra)
@@ -132,6 +132,13 @@ def test_graph_runs(target, case, rng):
     graph = mx_graph(**CASES[case])
     rng.shuffle(graph["nodes"])
     graph_oracle.check(target, graph, rng)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_graph_runs_to_bfloat16(gpu, case, rng):
+    """That is the output for which Hopper folds."""
+    for exact in (False, True):
+        graph_oracle.check(gpu, mx_graph(**CASES[case] | {"c": "bfloat16", "exact": exact}), rng)
 
 
 def test_dequantized_operands_need_no_step_of_their_own(target):

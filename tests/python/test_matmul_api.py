@@ -70,7 +70,7 @@ def test_epilogue_rounds_once(target, activation, leading, rng):
     assert default.dtype == ml_dtypes.bfloat16
     assert np.array_equal(default, single.astype(ml_dtypes.bfloat16))
     for form in ("mxfp8", "nvfp4"):
-        result = target.linear(x, w, out_dtype=form, exact=True, **options)
+        result = target.linear(x, w, out_dtype=form, **options)
         assert np.array_equal(oracle.real(result), oracle.real(target.quantize(single, form)))
 
 

@@ -40,6 +40,8 @@ class BlockScaleDequantizeAttributes : public NodeAttributes<BlockScaleDequantiz
   BLOCKSCALE_ATTRIBUTE(TensorPtr, y);
   // Optional FLOAT input that broadcasts against x.
   BLOCKSCALE_ATTRIBUTE(TensorPtr, global_scale);
+  // Optional UINT8 input from fold_weights(). It changes no value, and has no JSON form.
+  BLOCKSCALE_ATTRIBUTE(TensorPtr, fold_table);
   // Kept for porting; true is an error.
   BLOCKSCALE_ATTRIBUTE(bool, is_negative_scale);
   // One entry applies to the axis that the scale's shape shows to be blocked. Longer lists align

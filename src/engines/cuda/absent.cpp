@@ -28,6 +28,8 @@ void copy(void* /*destination*/, const void* /*source*/, size_t /*bytes*/, void*
   refuse();
 }
 void synchronize(void* /*stream*/) { refuse(); }
+bool uses_fold_table(int, DataType, int64_t, int64_t) { return false; }
+void fold_weights(DataType, int64_t, int64_t, void*, void*, void*, void*) { refuse(); }
 
 }  // namespace cuda
 }  // namespace blockscale

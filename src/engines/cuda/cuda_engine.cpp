@@ -2,6 +2,7 @@
 #include "engines/cuda/cuda_engine.hpp"
 
 #include "base/failure.hpp"
+#include "engines/cuda/fold/route.hpp"
 #include "engines/cuda/staged_output.hpp"
 #include "engines/cuda/widened_route.hpp"
 
@@ -51,7 +52,9 @@ Answer plan_general(const Problem& problem, const Device& device) {
 Answer plan(const Problem& problem, const Device& device) {
   const auto* matmul = std::get_if<MatmulProblem>(&problem);
   if (device.kind != DeviceKind::CUDA || matmul == nullptr) return plan_general(problem, device);
-  Answer answer = plan_widened(*matmul, device_info(device.index));
+  const DeviceInfo info = device_info(device.index);
+  Answer answer = fold::plan(*matmul, info);
+  if (std::holds_alternative<Declined>(answer)) answer = plan_widened(*matmul, info);
   if (const auto* declined = std::get_if<Declined>(&answer)) {
     Step step = general_step(*matmul);
     step.route += concat(" (", declined->reason, ")");

@@ -29,11 +29,15 @@ class DeviceScope {
   [[maybe_unused]] int previous_ = -1;
 };
 
+bool uses_fold_table(int device, DataType element, int64_t rows, int64_t k);
+
 // These act on the current device, and throw Failure.
 bool can_reach(const void* pointer);
 void* allocate(size_t bytes);
 void release(void* pointer);
 void copy(void* destination, const void* source, size_t bytes, void* stream);
 void synchronize(void* stream);
+void fold_weights(DataType element, int64_t rows, int64_t k, void* data, void* scales, void* table,
+                  void* stream);
 
 }  // namespace blockscale::cuda

@@ -60,13 +60,7 @@ class Side {
  public:
   // `pads_rows`: cuBLASLt will read up to a whole chunk of rows.
   Side(const MatmulProblem& problem, const Operand& operand, int64_t rows, bool pads_rows) {
-    job_.shape = problem.shape;
-    const int k_axis = problem.shape.rank - 1;
-    job_.shape.dims[k_axis - 1] = rows;
-    job_.shape.dims[k_axis] = problem.k;
-    for (int axis = 0; axis < k_axis - 1; ++axis) {
-      if (is_constant_along(operand, axis)) job_.shape.dims[axis] = 1;
-    }
+    job_.shape = operand_shape(problem, operand, rows);
     job_.along_k = runs_along_k(operand, problem.shape);
     bits_ = significant_bits(operand, problem.shape);
     const bool is_plain = !operand.scale.is_present() && !operand.global.is_present();

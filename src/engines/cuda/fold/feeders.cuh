@@ -1,0 +1,235 @@
+// The warps that fill the ring. One warp drives the copy engine. Three scout warps find each
+// stage's exact steps, and gather the factors that those and the finished sums need.
+#pragma once
+
+#include "engines/cuda/fold/pipeline.cuh"
+
+namespace blockscale::cuda::fold {
+
+// The rows of one operand that a tile really has.
+struct Rows {
+  int first;
+  int count;
+};
+
+struct TileRows {
+  Tile tile;
+  Rows tokens;
+  Rows weights;
+
+  BLOCKSCALE_DEVICE TileRows(const Product& p, int index) {
+    const TilePlace place = p.schedule.place_of(index);
+    tile = {place.batch, place.token_tile * kTileTokens,
+            (place.weight_tile * kClusterSize + block_in_cluster()) * kTileWeights};
+    const auto rows = [&](const FoldedRows& side, int first, int64_t count, int most) {
+      return Rows{static_cast<int>(batch_origin(side.first_row, p.shape, tile.batch)) + first,
+                  min(static_cast<int>(count) - first, most)};
+    };
+    tokens = rows(p.tokens, tile.token, p.shape.rows(), kTileTokens);
+    weights = rows(p.weights, tile.weight, p.shape.columns(), kTileWeights);
+  }
+};
+
+template <int kWeightBits>
+BLOCKSCALE_DEVICE void copy_stages(const Product& p, Shared<kWeightBits>& shared) {
+  constexpr int kHalf = kTileTokens / kClusterSize;
+  constexpr uint32_t kBytes =
+      sizeof shared.tokens[0] + sizeof shared.weights[0] + sizeof shared.notes[0].shifts;
+  Cursor cursor;
+  Work work;
+  for (int index = 0; p.schedule.work_at(cluster_index(), index, work); ++index) {
+    const TileRows rows(p, work.tile);
+    const int token = rows.tokens.first + block_in_cluster() * kHalf;
+    const int weight = rows.weights.first;
+    if (index == 0) follow_previous_kernel();
+#pragma unroll 1
+    for (int stage = work.begin; stage < work.end; ++stage, cursor = cursor.after(1)) {
+      const uint32_t slot = cursor.slot;
+      Barrier& full = shared.full[slot];
+      __syncwarp();
+      shared.empty[slot].wait(cursor.parity ^ 1);
+      if (!is_chosen_lane()) continue;
+      full.arrive_expecting(kBytes);
+      load_box(shared.weights[slot].data(), p.weight_map, stage * shared.kWeightRowBytes, weight,
+               full);
+      broadcast_box(&shared.tokens[slot][size_t{kHalf} * kStageDepth * block_in_cluster()],
+                    p.token_map, stage * kStageDepth, token, full);
+      load_bytes(shared.notes[slot].shifts.data(), p.weights.shifts(stage) + weight,
+                 sizeof shared.notes[0].shifts, full);
+    }
+  }
+}
+
+// BF16's subnormals reach 2^-133, which is the least scale of lifted FP4.
+BLOCKSCALE_DEVICE uint32_t bf16_power_of_two(int exponent) {
+  return exponent < -126 ? 0x80 >> min(-126 - exponent, 8) : min(exponent + 127, 254) << 7;
+}
+
+// Four neighbouring rows of one operand, and what the fold recorded of them.
+class FourRows {
+ public:
+  static constexpr int kCount = 4;
+
+  // Places past the matrix read as plain rows.
+  BLOCKSCALE_DEVICE FourRows(const FoldedRows& side, const Rows& rows, int place)
+      : first_(rows.first + place) {
+    const int count = rows.count - place;
+    if (count > 0) infos_ = *reinterpret_cast<const uint64_t*>(side.row_info() + first_);
+    if (count > 0 && count < kCount) infos_ &= (uint64_t{1} << (16 * count)) - 1;
+  }
+
+  BLOCKSCALE_DEVICE uint32_t info(int row) const { return infos_ >> (16 * row) & 0xffff; }
+  BLOCKSCALE_DEVICE uint32_t marks() const { return info(0) | info(1) | info(2) | info(3); }
+
+  // One word for each row; zeros, without a load, unless some row has one of `marks`.
+  BLOCKSCALE_DEVICE Fragment words(const uint32_t* entries, uint32_t needed) const {
+    const uint4 four =
+        (marks() & needed) != 0 ? *reinterpret_cast<const uint4*>(entries + first_) : uint4{};
+    return {four.x, four.y, four.z, four.w};
+  }
+
+  BLOCKSCALE_DEVICE uint32_t kept(const FoldedRows& side, int word) const {
+    const Fragment four = words(side.kept(word), kKeepingRow);
+    uint32_t bits = 0;
+#pragma unroll
+    for (int row = 0; row < kCount; ++row) bits |= (info(row) & kKeepingRow) != 0 ? four[row] : 0;
+    return bits;
+  }
+
+ private:
+  int first_;
+  uint64_t infos_ = 0;
+};
+
+// A scout thread's share of a tile: two warps take the tokens, and one the weights.
+class ScoutRows {
+  static constexpr int kTokenScouts = kTileTokens / FourRows::kCount;
+
+ public:
+  BLOCKSCALE_DEVICE ScoutRows(const Product& p, int scout, const TileRows& tile)
+      : is_tokens_(uniform(scout < kTokenScouts) != 0),
+        side_(is_tokens_ ? p.tokens : p.weights),
+        place_(scout % kTokenScouts * FourRows::kCount),
+        rows_(side_, is_tokens_ ? tile.tokens : tile.weights, place_) {}
+
+  BLOCKSCALE_DEVICE uint32_t marks() const { return rows_.marks(); }
+  BLOCKSCALE_DEVICE uint32_t kept(int word) const { return rows_.kept(side_, word); }
+  BLOCKSCALE_DEVICE Fragment shifts(int stage) const {
+    return rows_.words(side_.shifts(stage), is_tokens_ ? kKeepingRow : kRealRow);
+  }
+
+  // A tame tile sums in folded units, and a wild one in true units.
+  BLOCKSCALE_DEVICE void write_step_factors(Notes& notes, int step, const Fragment& shifts,
+                                            bool is_wild) const {
+    write(notes, step, [&](int row) {
+      const uint32_t info = rows_.info(row);
+      const auto own = static_cast<int>(info & 0xff);
+      const auto byte = static_cast<int>(shifts[row] >> (8 * step) & 0xff);
+      int scale = (info & (is_tokens_ ? kKeepingRow : kWildRow)) != 0 ? byte : own;
+      if (!is_tokens_ && (info & kWildRow) == 0)
+        scale += (byte & kLoudShift) != 0 ? byte / kShiftUnit : -(byte / kShiftUnit);
+      return bf16_power_of_two(scale - (is_wild ? true_unit() : own));
+    });
+  }
+
+  BLOCKSCALE_DEVICE void write_final_factors(Notes& notes, bool is_wild) const {
+    constexpr uint32_t kNan = 0x7fff;
+    write(notes, kFinalFactors, [&](int row) {
+      const uint32_t info = rows_.info(row);
+      return (info & kNanRow) != 0
+                 ? kNan
+                 : bf16_power_of_two(is_wild ? 0 : static_cast<int>(info & 0xff) - true_unit());
+    });
+  }
+
+ private:
+  // The scale byte under which a lifted code is its own value.
+  BLOCKSCALE_DEVICE int true_unit() const { return 127 + side_.lift; }
+
+  template <class FactorOf>
+  BLOCKSCALE_DEVICE void write(Notes& notes, int step, const FactorOf& factor_of) const {
+#pragma unroll
+    for (int row = 0; row < FourRows::kCount; row += 2) {
+      uint16_t* pair = is_tokens_ ? &notes.token_factors[step][factor_place(place_ + row)]
+                                  : &notes.weight_factors[step][place_ + row];
+      *reinterpret_cast<uint32_t*>(pair) = factor_of(row) | factor_of(row + 1) << 16;
+    }
+  }
+
+  bool is_tokens_;
+  const FoldedRows& side_;
+  int place_;
+  FourRows rows_;
+};
+
+// The OR over all scouts, who each call it equally often. Turns alternate between two rows of
+// shared words, so that one barrier a turn is enough.
+template <int kWeightBits>
+BLOCKSCALE_DEVICE uint32_t pool(Shared<kWeightBits>& shared, int scout, uint32_t bits,
+                                uint32_t& turn) {
+  auto& words = shared.pooled[turn ^= 1];
+  bits = uniform(bits);
+  if (scout % 32 == 0) words[scout / 32] = bits;
+  sync_scouts();
+  return uniform(words[0] | words[1] | words[2]);
+}
+
+template <int kWeightBits>
+BLOCKSCALE_DEVICE void scout_stages(const Product& p, Shared<kWeightBits>& shared, int scout) {
+  constexpr int kStagesAWord = 32 / kSteps;
+  constexpr uint32_t kAllSteps = (1U << kSteps) - 1;
+  Cursor cursor;
+  const auto send = [&](uint32_t control, const auto& write_notes) {
+    Notes& notes = shared.notes[cursor.slot];
+    shared.empty[cursor.slot].wait(cursor.parity ^ 1);
+    write_notes(notes);
+    if (scout == 0) notes.control = control;
+    __syncwarp();
+    shared.full[cursor.slot].arrive_for_warp();
+    cursor = cursor.after(1);
+  };
+  uint32_t turn = 0;
+  Tally tally;
+  Work work;
+  for (int index = 0; p.schedule.work_at(cluster_index(), index, work); ++index) {
+    const TileRows rows(p, work.tile);
+    if (index == 0) follow_previous_kernel();
+    const ScoutRows mine(p, scout, rows);
+    const uint32_t marks = pool(shared, scout, mine.marks(), turn);
+    const bool is_wild = (marks & kWildRow) != 0;
+
+    int stage = work.begin;
+    if ((marks & (kWildRow | kKeepingRow)) == 0) {
+#pragma unroll 1
+      for (; stage < work.end - 1; ++stage) send(0, [](Notes&) {});
+    }
+    int exact_count = 0;
+#pragma unroll 1
+    for (uint32_t kept = 0; stage < work.end; ++stage) {
+      if ((marks & kKeepingRow) != 0 && (stage == work.begin || stage % kStagesAWord == 0)) {
+        kept = pool(shared, scout, mine.kept(stage / kStagesAWord), turn);
+      }
+      const uint32_t exact =
+          is_wild ? kAllSteps : kept >> (stage % kStagesAWord * kSteps) & kAllSteps;
+      exact_count += min(__popc(exact), p.tokens.blocks - stage * kSteps);
+      const bool ends = stage == work.end - 1;
+      const Fragment shifts = exact != 0 ? mine.shifts(stage) : Fragment{};
+      send((exact * 0x00204081U & kExactSteps) | (ends ? kEndsWork : 0), [&](Notes& notes) {
+        for (uint32_t left = exact; left != 0; left &= left - 1)
+          mine.write_step_factors(notes, __ffs(static_cast<int>(left)) - 1, shifts, is_wild);
+        if (!ends) return;
+        mine.write_final_factors(notes, is_wild);
+        if (scout != 0) return;
+        Work next;
+        notes.ending = {
+            rows.tile, static_cast<uint16_t>(p.schedule.first_sharer(cluster_index(), work)),
+            work.end < p.schedule.stages, !p.schedule.work_at(cluster_index(), index + 1, next)};
+      });
+    }
+    const int steps = min(work.end * kSteps, p.tokens.blocks) - work.begin * kSteps;
+    if (rows.weights.count > 0) tally = {tally.fast + steps - exact_count, tally.all + steps};
+  }
+  if (scout == 0) p.tallies[blockIdx.x] = tally;
+}
+
+}  // namespace blockscale::cuda::fold

@@ -1,0 +1,81 @@
+// The product kernel's shared memory: a ring of stages that the feeding warps fill and the summing
+// warps empty. All that the summing warps know of the schedule comes with the stages.
+#pragma once
+
+#include "engines/cuda/fold/launchers.hpp"
+#include "engines/cuda/fold/proof.hpp"
+#include "engines/cuda/fold/wgmma.cuh"
+
+namespace blockscale::cuda::fold {
+
+constexpr int kRingSize = 4;
+constexpr int kSteps = kStageDepth / kFoldBlock;
+constexpr int kScoutWarps = 3;
+// Factors have an entry for each step, then this one for the finished sums.
+constexpr int kFinalFactors = kSteps;
+
+// The bits of a stage's control word, which has a byte a step. Shifts fit above them.
+constexpr uint32_t kExactSteps = every_byte(1);  // The step holds a kept block.
+constexpr uint32_t kEndsWork = 2;
+
+// This thread block's part of a cluster tile. The last rows of either side may lie past the matrix.
+struct Tile {
+  int batch;
+  int token;
+  int weight;
+};
+
+// What becomes of the sums after a work's last stage.
+struct Ending {
+  Tile tile;
+  uint16_t first_sharer;
+  bool hands_over;
+  bool is_final;
+};
+
+// What comes with a stage's codes. Factors are powers of two, as BF16.
+struct alignas(16) Notes {
+  std::array<uint32_t, kTileWeights> shifts;
+  std::array<std::array<uint16_t, kTileTokens>, kSteps + 1> token_factors;
+  std::array<std::array<uint16_t, kTileWeights>, kSteps + 1> weight_factors;
+  Ending ending;
+  uint32_t control;
+};
+
+// Orders each 32 token factors so that a thread's eight are neighbours.
+BLOCKSCALE_DEVICE int factor_place(int token) {
+  return (token & ~30) | ((token & 6) << 2) | ((token & 24) >> 2);
+}
+
+template <int kWeightBits>
+struct alignas(1024) Shared {
+  static constexpr int kWeightRowBytes = kStageDepth * kWeightBits / 8;
+  // Results wait here for the copy engine, in whatever room the ring leaves.
+  static constexpr int kBoxes = kWeightBits == 8 ? 2 : 6;
+  using Box = std::array<uint16_t, size_t{kStoreTokens} * kStoreWeights>;
+
+  std::array<std::array<uint8_t, size_t{kTileTokens} * kStageDepth>, kRingSize> tokens;
+  std::array<std::array<uint8_t, size_t{kTileWeights} * kWeightRowBytes>, kRingSize> weights;
+  std::array<std::array<Box, kBoxes>, kSummingWarps / 4> results;
+  std::array<Notes, kRingSize> notes;
+  std::array<std::array<uint32_t, kScoutWarps>, 2> pooled;
+  std::array<Barrier, kRingSize> full;
+  std::array<Barrier, kRingSize> empty;
+};
+
+// A place in the ring.
+struct Cursor {
+  uint32_t slot = 0;
+  uint32_t parity = 0;
+
+  // `count` is 0 or 1.
+  BLOCKSCALE_DEVICE Cursor after(uint32_t count) const {
+    const bool wraps = slot + count == kRingSize;
+    return {wraps ? 0 : slot + count, parity ^ wraps};
+  }
+};
+
+BLOCKSCALE_DEVICE int cluster_index() { return static_cast<int>(blockIdx.x / kClusterSize); }
+BLOCKSCALE_DEVICE int block_in_cluster() { return static_cast<int>(blockIdx.x % kClusterSize); }
+
+}  // namespace blockscale::cuda::fold
