@@ -35,6 +35,8 @@ BLOCKSCALE_DEVICE void copy_stages(const Product& p, Shared<kWeightBits>& shared
   constexpr int kHalf = kTileTokens / kClusterSize;
   constexpr uint32_t kBytes =
       sizeof shared.tokens[0] + sizeof shared.weights[0] + sizeof shared.notes[0].shifts;
+  // Tokens are read again by the next round of tiles, and weights are not.
+  const uint64_t read_once = evict_first_policy();
   Cursor cursor;
   Work work;
   for (int index = 0; p.schedule.work_at(cluster_index(), index, work); ++index) {
@@ -51,7 +53,7 @@ BLOCKSCALE_DEVICE void copy_stages(const Product& p, Shared<kWeightBits>& shared
       if (!is_chosen_lane()) continue;
       full.arrive_expecting(kBytes);
       load_box(shared.weights[slot].data(), p.weight_map, stage * shared.kWeightRowBytes, weight,
-               full);
+               full, read_once);
       broadcast_box(&shared.tokens[slot][size_t{kHalf} * kStageDepth * block_in_cluster()],
                     p.token_map, stage * kStageDepth, token, full);
       load_bytes(shared.notes[slot].shifts.data(), p.weights.shifts(stage) + weight,
@@ -60,9 +62,16 @@ BLOCKSCALE_DEVICE void copy_stages(const Product& p, Shared<kWeightBits>& shared
   }
 }
 
-// BF16's subnormals reach 2^-133, which is the least scale of lifted FP4.
-BLOCKSCALE_DEVICE uint32_t bf16_power_of_two(int exponent) {
-  return exponent < -126 ? 0x80 >> min(-126 - exponent, 8) : min(exponent + 127, 254) << 7;
+constexpr uint32_t both_halves(int value) {
+  return (static_cast<uint32_t>(value) & 0xffff) * 0x00010001U;
+}
+
+// Two powers of two as BF16, from their 16-bit exponents. The product reaches the subnormals, which
+// end at 2^-133: the least scale of lifted FP4.
+BLOCKSCALE_DEVICE uint32_t bf16_powers_of_two(uint32_t exponents) {
+  const uint32_t normal = __viaddmax_s16x2(exponents, both_halves(127), both_halves(1));
+  const uint32_t rest = __viaddmin_s16x2(exponents, both_halves(253), both_halves(127));
+  return multiply_bf16(normal << 7, rest << 7);
 }
 
 // Four neighbouring rows of one operand, and what the fold recorded of them.
@@ -74,11 +83,16 @@ class FourRows {
   BLOCKSCALE_DEVICE FourRows(const FoldedRows& side, const Rows& rows, int place)
       : first_(rows.first + place) {
     const int count = rows.count - place;
-    if (count > 0) infos_ = *reinterpret_cast<const uint64_t*>(side.row_info() + first_);
-    if (count > 0 && count < kCount) infos_ &= (uint64_t{1} << (16 * count)) - 1;
+    if (count <= 0) return;
+    const uint64_t real = ~uint64_t{0} >> (16 * max(kCount - count, 0));
+    infos_ =
+        (*reinterpret_cast<const uint64_t*>(side.row_info() + first_) & real) | (infos_ & ~real);
   }
 
   BLOCKSCALE_DEVICE uint32_t info(int row) const { return infos_ >> (16 * row) & 0xffff; }
+  BLOCKSCALE_DEVICE uint32_t scale_pair(int row) const {
+    return infos_ >> (16 * row) & both_halves(0xff);
+  }
   BLOCKSCALE_DEVICE uint32_t marks() const { return info(0) | info(1) | info(2) | info(3); }
 
   // One word for each row; zeros, without a load, unless some row has one of `marks`.
@@ -98,7 +112,7 @@ class FourRows {
 
  private:
   int first_;
-  uint64_t infos_ = 0;
+  uint64_t infos_ = 127 * 0x0001000100010001U;
 };
 
 // A scout thread's share of a tile: two warps take the tokens, and one the weights.
@@ -114,46 +128,67 @@ class ScoutRows {
 
   BLOCKSCALE_DEVICE uint32_t marks() const { return rows_.marks(); }
   BLOCKSCALE_DEVICE uint32_t kept(int word) const { return rows_.kept(side_, word); }
-  BLOCKSCALE_DEVICE Fragment shifts(int stage) const {
-    return rows_.words(side_.shifts(stage), is_tokens_ ? kKeepingRow : kRealRow);
+
+  // For each row, the scale bytes of a stage's four blocks.
+  BLOCKSCALE_DEVICE Fragment scales(int stage) const {
+    Fragment words = rows_.words(side_.shifts(stage), is_tokens_ ? kKeepingRow : kRealRow);
+#pragma unroll
+    for (int row = 0; row < FourRows::kCount; ++row) {
+      const uint32_t info = rows_.info(row);
+      if ((info & (is_tokens_ ? kKeepingRow : kWildRow)) != 0) continue;
+      const uint32_t shifts = is_tokens_ || (info & kRealRow) == 0 ? 0 : words[row];
+      const uint32_t distances = shifts / kShiftUnit & every_byte(kShiftToZero);
+      const uint32_t loud = (shifts & every_byte(kLoudShift)) * 0xff;
+      words[row] = every_byte(info & 0xff) - distances + 2 * (distances & loud);
+    }
+    return words;
   }
 
   // A tame tile sums in folded units, and a wild one in true units.
-  BLOCKSCALE_DEVICE void write_step_factors(Notes& notes, int step, const Fragment& shifts,
+  BLOCKSCALE_DEVICE void write_step_factors(Notes& notes, int warp, const Fragment& scales,
                                             bool is_wild) const {
-    write(notes, step, [&](int row) {
-      const uint32_t info = rows_.info(row);
-      const auto own = static_cast<int>(info & 0xff);
-      const auto byte = static_cast<int>(shifts[row] >> (8 * step) & 0xff);
-      int scale = (info & (is_tokens_ ? kKeepingRow : kWildRow)) != 0 ? byte : own;
-      if (!is_tokens_ && (info & kWildRow) == 0)
-        scale += (byte & kLoudShift) != 0 ? byte / kShiftUnit : -(byte / kShiftUnit);
-      return bf16_power_of_two(scale - (is_wild ? true_unit() : own));
-    });
+    uint32_t largest = both_halves(-255);
+    uint32_t least = both_halves(255);
+#pragma unroll
+    for (int row = 0; row < FourRows::kCount; row += 2) {
+      const uint32_t units = is_wild ? both_halves(true_unit()) : rows_.scale_pair(row);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const uint32_t bytes =
+            __byte_perm(scales[row], scales[row + 1], 0x0400 + 0x0101 * step) & both_halves(0xff);
+        const uint32_t exponents = __vsub2(bytes, units);
+        largest = __vmaxs2(largest, exponents);
+        least = __vmins2(least, exponents);
+        factor_pair(notes, step, row) = bf16_powers_of_two(exponents);
+      }
+    }
+    const auto over_warp = [](uint32_t pair) {
+      return static_cast<int16_t>(__reduce_max_sync(
+          kWholeWarp, max(int{static_cast<int16_t>(pair)}, static_cast<int>(pair) >> 16)));
+    };
+    const std::array<int16_t, 2> reach{over_warp(largest), over_warp(__vneg2(least))};
+    if (threadIdx.x % 32 == 0) notes.reach[warp] = reach;
   }
 
   BLOCKSCALE_DEVICE void write_final_factors(Notes& notes, bool is_wild) const {
-    constexpr uint32_t kNan = 0x7fff;
-    write(notes, kFinalFactors, [&](int row) {
-      const uint32_t info = rows_.info(row);
-      return (info & kNanRow) != 0
-                 ? kNan
-                 : bf16_power_of_two(is_wild ? 0 : static_cast<int>(info & 0xff) - true_unit());
-    });
+#pragma unroll
+    for (int row = 0; row < FourRows::kCount; row += 2) {
+      const auto nan = [&](int at) { return (rows_.info(at) & kNanRow) != 0 ? 0x7fffU : 0; };
+      const uint32_t exponents =
+          is_wild ? 0 : __vsub2(rows_.scale_pair(row), both_halves(true_unit()));
+      factor_pair(notes, kFinalFactors, row) =
+          bf16_powers_of_two(exponents) | nan(row) | nan(row + 1) << 16;
+    }
   }
 
  private:
   // The scale byte under which a lifted code is its own value.
   BLOCKSCALE_DEVICE int true_unit() const { return 127 + side_.lift; }
 
-  template <class FactorOf>
-  BLOCKSCALE_DEVICE void write(Notes& notes, int step, const FactorOf& factor_of) const {
-#pragma unroll
-    for (int row = 0; row < FourRows::kCount; row += 2) {
-      uint16_t* pair = is_tokens_ ? &notes.token_factors[step][factor_place(place_ + row)]
-                                  : &notes.weight_factors[step][place_ + row];
-      *reinterpret_cast<uint32_t*>(pair) = factor_of(row) | factor_of(row + 1) << 16;
-    }
+  BLOCKSCALE_DEVICE uint32_t& factor_pair(Notes& notes, int step, int row) const {
+    return *reinterpret_cast<uint32_t*>(is_tokens_
+                                            ? &notes.token_factors[step][factor_place(place_ + row)]
+                                            : &notes.weight_factors[step][place_ + row]);
   }
 
   bool is_tokens_;
@@ -184,8 +219,7 @@ BLOCKSCALE_DEVICE void scout_stages(const Product& p, Shared<kWeightBits>& share
     shared.empty[cursor.slot].wait(cursor.parity ^ 1);
     write_notes(notes);
     if (scout == 0) notes.control = control;
-    __syncwarp();
-    shared.full[cursor.slot].arrive_for_warp();
+    shared.full[cursor.slot].arrive();
     cursor = cursor.after(1);
   };
   uint32_t turn = 0;
@@ -213,17 +247,16 @@ BLOCKSCALE_DEVICE void scout_stages(const Product& p, Shared<kWeightBits>& share
           is_wild ? kAllSteps : kept >> (stage % kStagesAWord * kSteps) & kAllSteps;
       exact_count += min(__popc(exact), p.tokens.blocks - stage * kSteps);
       const bool ends = stage == work.end - 1;
-      const Fragment shifts = exact != 0 ? mine.shifts(stage) : Fragment{};
+      const Fragment scales = exact != 0 ? mine.scales(stage) : Fragment{};
       send((exact * 0x00204081U & kExactSteps) | (ends ? kEndsWork : 0), [&](Notes& notes) {
-        for (uint32_t left = exact; left != 0; left &= left - 1)
-          mine.write_step_factors(notes, __ffs(static_cast<int>(left)) - 1, shifts, is_wild);
-        if (!ends) return;
-        mine.write_final_factors(notes, is_wild);
-        if (scout != 0) return;
-        Work next;
-        notes.ending = {
-            rows.tile, static_cast<uint16_t>(p.schedule.first_sharer(cluster_index(), work)),
-            work.end < p.schedule.stages, !p.schedule.work_at(cluster_index(), index + 1, next)};
+        if (exact != 0) mine.write_step_factors(notes, scout / 32, scales, is_wild);
+        if (ends) mine.write_final_factors(notes, is_wild);
+        if (ends && scout == 0) {
+          Work next;
+          notes.ending = {
+              rows.tile, static_cast<uint16_t>(p.schedule.first_sharer(cluster_index(), work)),
+              work.end < p.schedule.stages, !p.schedule.work_at(cluster_index(), index + 1, next)};
+        }
       });
     }
     const int steps = min(work.end * kSteps, p.tokens.blocks) - work.begin * kSteps;

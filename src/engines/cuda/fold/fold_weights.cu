@@ -72,8 +72,8 @@ __global__ void __launch_bounds__(kMostRowThreads)
     uint32_t* anywhere = weights.loud_anywhere() + number / 32;
     if (row.lane() == 0 && loud != 0 && (loud & ~__ldcg(anywhere)) != 0) atomicOr(anywhere, loud);
 
-    row.store_shift(number,
-                    is_wild ? block.scale : abs(shift) * kShiftUnit + (is_loud ? kLoudShift : 0));
+    row.store_shift(number, is_wild ? (block.nonzero == 0 ? scale : block.scale)
+                                    : abs(shift) * kShiftUnit + (is_loud ? kLoudShift : 0));
   });
   const bool keeps =
       !is_moot && (survey.highest > scale || scale - survey.lowest > kDeepestShift<kType>);

@@ -76,6 +76,13 @@ BLOCKSCALE_DEVICE uint32_t round_to_bf16(float low, float high) {
   return pair;
 }
 
+// In this form the assembler folds it into the instruction that uses it.
+BLOCKSCALE_DEVICE uint32_t repeat_half(uint32_t pair, int half) {
+  const auto bits = static_cast<uint16_t>(pair >> (16 * half));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(bits));
+  return pair;
+}
+
 BLOCKSCALE_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   uint32_t pair = 0;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
@@ -119,11 +126,8 @@ struct Barrier {
                  "r"(arrivals));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  BLOCKSCALE_DEVICE void arrive_for_warp() {
-    asm volatile(
-        "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
-        "@chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(this))
-        : "memory");
+  BLOCKSCALE_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
   BLOCKSCALE_DEVICE void arrive_expecting(uint32_t bytes) {
     asm volatile(
@@ -131,14 +135,13 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
-  // Once for the calling warp, here and at this barrier's twin in the cluster's other block.
-  BLOCKSCALE_DEVICE void arrive_in_both_blocks() {
+  // Once for the calling warp, at this barrier's twin in the cluster's block `other`.
+  BLOCKSCALE_DEVICE void arrive_at_twin(uint32_t other) {
     asm volatile(
-        "{ .reg .pred chosen; .reg .b32 first, second;\n"
-        "mapa.shared::cluster.u32 first, %0, 0; mapa.shared::cluster.u32 second, %0, 1;\n"
+        "{ .reg .pred chosen; .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
         "elect.sync _|chosen, 0xffffffff;\n"
-        "@chosen mbarrier.arrive.shared::cluster.b64 _, [first];\n"
-        "@chosen mbarrier.arrive.shared::cluster.b64 _, [second]; }" ::"r"(shared_address(this))
+        "@chosen mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+        "r"(other)
         : "memory");
   }
   BLOCKSCALE_DEVICE void wait(uint32_t parity) {
@@ -158,12 +161,19 @@ BLOCKSCALE_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// For data that L2 need not keep.
+BLOCKSCALE_DEVICE uint64_t evict_first_policy() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 BLOCKSCALE_DEVICE void load_box(void* to, const CUtensorMap& map, int column, int row,
-                                Barrier& full) {
+                                Barrier& full, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
-      "%3}], [%4];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&full))
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&full)), "l"(policy)
       : "memory");
 }
 
@@ -187,10 +197,11 @@ BLOCKSCALE_DEVICE void load_bytes(void* to, const void* from, uint32_t bytes, Ba
 }
 
 BLOCKSCALE_DEVICE void store_box(const CUtensorMap& map, const void* from, int column, int row,
-                                 int batch) {
+                                 int batch, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-      "r"(column), "r"(row), "r"(batch), "r"(shared_address(from))
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], "
+      "[%4], %5;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(batch), "r"(shared_address(from)), "l"(policy)
       : "memory");
 }
 

@@ -10,7 +10,7 @@ namespace blockscale::cuda::fold {
 
 constexpr int kRingSize = 4;
 constexpr int kSteps = kStageDepth / kFoldBlock;
-constexpr int kScoutWarps = 3;
+constexpr int kScoutWarps = 3;  // Two for the tokens, then one for the weights.
 // Factors have an entry for each step, then this one for the finished sums.
 constexpr int kFinalFactors = kSteps;
 
@@ -40,6 +40,8 @@ struct alignas(16) Notes {
   std::array<std::array<uint16_t, kTileWeights>, kSteps + 1> weight_factors;
   Ending ending;
   uint32_t control;
+  // From each scout warp, over its step factors: the largest exponent and the negated least.
+  std::array<std::array<int16_t, 2>, kScoutWarps> reach;
 };
 
 // Orders each 32 token factors so that a thread's eight are neighbours.

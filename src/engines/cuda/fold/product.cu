@@ -12,8 +12,8 @@ constexpr int kProductThreads = kSummingThreads + 32 * (1 + kScoutWarps);
 template <int kWeightBits>
 BLOCKSCALE_DEVICE void set_up(const Product& p, Shared<kWeightBits>& shared) {
   if (threadIdx.x < kRingSize) {
-    shared.full[threadIdx.x].init(1 + kScoutWarps);
-    shared.empty[threadIdx.x].init(kClusterSize * kSummingWarps);
+    shared.full[threadIdx.x].init(1 + 32 * kScoutWarps);
+    shared.empty[threadIdx.x].init(kSummingThreads + kSummingWarps);
   }
   if (threadIdx.x == kSummingThreads) {
     prefetch_map(p.token_map);

@@ -59,14 +59,14 @@ BLOCKSCALE_DEVICE void take_over(const Product& p, int cluster, TileSums& sums) 
 
 // What turns a thread's sums from folded units into results.
 struct FinalFactors {
-  std::array<TokenFactors, kParts> tokens;
+  std::array<TokenFactors<kPartTokens>, kParts> tokens;
   WeightFactors weights;
 
   BLOCKSCALE_DEVICE explicit FinalFactors(const Notes& notes)
       : weights(weight_factors(notes, kFinalFactors)) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part)
-      tokens[part] = token_factors(notes, kFinalFactors, part);
+      tokens[part] = token_factors<kPartTokens>(notes, kFinalFactors, part * kPartTokens);
   }
 
   BLOCKSCALE_DEVICE float result(const TileSums& sums, int part, int at) const {
@@ -111,7 +111,7 @@ BLOCKSCALE_DEVICE void store_by_map(const Product& p, Shared<kWeightBits>& share
     sync_warpgroup(warpgroup);
     if (!is_leader) continue;
     store_box(p.c_map, buffer, tile.weight + warpgroup * kStoreWeights,
-              tile.token + box * kStoreTokens, tile.batch);
+              tile.token + box * kStoreTokens, tile.batch, evict_first_policy());
     commit_stores();
   }
 }

@@ -17,14 +17,15 @@ BLOCKSCALE_DEVICE int own_weight() {
   return summing_warp() * 16 + static_cast<int>(threadIdx.x % 32 / 4);
 }
 
-// The factors of a thread's tokens in one part of a tile, as pairs of BF16.
-using TokenFactors = std::array<uint32_t, kPartTokens / 8>;
+// The factors of a thread's share of kTokens tokens from `first`, as pairs of BF16.
+template <int kTokens>
+using TokenFactors = std::array<uint32_t, kTokens / 8>;
 
-BLOCKSCALE_DEVICE TokenFactors token_factors(const Notes& notes, int step, int part) {
+template <int kTokens>
+BLOCKSCALE_DEVICE TokenFactors<kTokens> token_factors(const Notes& notes, int step, int first) {
   const auto* mine =
-      reinterpret_cast<const uint4*>(&notes.token_factors[step][size_t{kPartTokens} * part]) +
-      threadIdx.x % 4;
-  TokenFactors pairs;
+      reinterpret_cast<const uint4*>(&notes.token_factors[step][first]) + threadIdx.x % 4;
+  TokenFactors<kTokens> pairs;
 #pragma unroll
   for (size_t at = 0; at < pairs.size(); at += 4) {
     const uint4 four = mine[at];
@@ -37,7 +38,8 @@ BLOCKSCALE_DEVICE TokenFactors token_factors(const Notes& notes, int step, int p
 }
 
 // For the sum at this index of a Sums.
-BLOCKSCALE_DEVICE float token_factor(const TokenFactors& pairs, int at) {
+template <size_t kCount>
+BLOCKSCALE_DEVICE float token_factor(const std::array<uint32_t, kCount>& pairs, int at) {
   return float_of(at % 2 == 0 ? pairs[at / 4] << 16 : pairs[at / 4] & 0xffff0000U);
 }
 BLOCKSCALE_DEVICE int weight_of_sum(int at) { return at / 2 % 2; }
@@ -47,6 +49,12 @@ using WeightFactors = std::array<float, 2>;
 BLOCKSCALE_DEVICE WeightFactors weight_factors(const Notes& notes, int step) {
   const uint16_t* factors = &notes.weight_factors[step][own_weight()];
   return {float_of(uint32_t{factors[0]} << 16), float_of(uint32_t{factors[8]} << 16)};
+}
+
+// One of a pair of token factors times a weight's, in one instruction: the FP32 of a power of two
+// is also a pair of BF16, whose lower half is zero.
+BLOCKSCALE_DEVICE float joint_factor(uint32_t pair, int half, float weight) {
+  return float_of(multiply_bf16(repeat_half(pair, half), bits_of(weight)));
 }
 
 // Four of FP4's magnitudes, lifted, as E4M3 codes.
@@ -88,7 +96,6 @@ class Summer {
   static constexpr bool kIsFp4 = kWeights == DataType::FP4_E2M1;
   static constexpr DataType kFolded = folded_type(kWeights);
   using Memory = Shared<type_info(kWeights).bits>;
-  static constexpr int kSumCount = std::tuple_size_v<Sums>;
   using Fragments = std::array<Fragment, kSteps>;
 
   // What a warp reads of a stage before it folds the weights.
@@ -113,8 +120,11 @@ class Summer {
       wait_for(cursor_);
       uint32_t control = uniform(notes().control);
       const uint32_t exact = control & kExactSteps;
-      for (uint32_t left = exact; left != 0; left &= left - 1)
-        add_exact_step(__ffs(static_cast<int>(left)) / 8, sums);
+      const bool is_extreme = exact != 0 && has_extreme_factors();
+      for (uint32_t left = exact; left != 0; left &= left - 1) {
+        const int step = __ffs(static_cast<int>(left)) / 8;
+        is_extreme ? add_exact_step<true>(step, sums) : add_exact_step<false>(step, sums);
+      }
       if (exact != kExactSteps) control = add_folded_stages(sums);
       if ((control & kEndsWork) != 0) return;
       release();
@@ -125,8 +135,8 @@ class Summer {
 
   // The other block's copies write into this block's stage too, so both blocks are told.
   BLOCKSCALE_DEVICE void release() {
-    __syncwarp();
-    shared_.empty[cursor_.slot].arrive_in_both_blocks();
+    shared_.empty[cursor_.slot].arrive();
+    shared_.empty[cursor_.slot].arrive_at_twin(block_in_cluster() ^ 1);
     cursor_ = cursor_.after(1);
   }
 
@@ -182,9 +192,9 @@ class Summer {
     }
   }
 
-  BLOCKSCALE_DEVICE uint64_t tokens_at(const Cursor& stage, int part, int step) const {
+  BLOCKSCALE_DEVICE uint64_t tokens_at(const Cursor& stage, int token, int step) const {
     return matrix_descriptor(first_tokens_ + stage.slot * (sizeof shared_.tokens[0] / 16) +
-                             (part * kPartTokens * kStageDepth + step * kFoldBlock) / 16);
+                             (token * kStageDepth + step * kFoldBlock) / 16);
   }
 
   // A zero that the assembler cannot see through. If it knew that the old sums are dead, it would
@@ -196,7 +206,7 @@ class Summer {
     begin_products();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      multiply<kFolded, kTokens>(product, weights[step], tokens_at(stage, part, step),
+      multiply<kFolded, kTokens>(product, weights[step], tokens_at(stage, part * kPartTokens, step),
                                  step == 0 ? hidden_zero() : 1);
     }
     commit_products();
@@ -256,56 +266,67 @@ class Summer {
     return control;
   }
 
-  // One block's products, unshifted, times the scales of both sides.
+  // Whether a token's factor times a weight's may lie outside BF16's normal range.
+  BLOCKSCALE_DEVICE bool has_extreme_factors() const {
+    const auto& reach = notes().reach;
+    const auto furthest = [&](int side) {
+      return max(int{reach[0][side]}, int{reach[1][side]}) + reach[2][side];
+    };
+    return uniform(max(furthest(0), furthest(1)) > 126) != 0;
+  }
+
+  // One block's products, unshifted, times the scales of both sides. Scaling is most of the work,
+  // so the products come in narrow pieces, each running while the one before it is scaled.
+  template <bool kIsExtreme>
   BLOCKSCALE_DEVICE void add_exact_step(int step, TileSums& sums) const {
+    constexpr int kPieceTokens = 64;
+    constexpr int kPieces = kTileTokens / kPieceTokens;
+    constexpr int kCount = std::tuple_size_v<NarrowSums>;
     Fragment weights = load_codes(cursor_, kIsFp4 ? step / 2 : step);
     if constexpr (kIsFp4) {
       weights = decode_fp4(
           {step % 2 == 0 ? weights[0] : weights[2], step % 2 == 0 ? weights[1] : weights[3]},
           {0, 0});
+      pin(weights);
     }
-    const WeightFactors weight = weight_factors(notes(), step);
-    Sums product{};
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
+    std::array<NarrowSums, 2> products{};
+    const auto start_piece = [&](int piece) {
       begin_products();
-      multiply<kFolded, kTokens>(product, weights, tokens_at(cursor_, part, step),
-                                 part == 0 ? 0 : hidden_zero());
+      multiply<kFolded, kTokens>(products[piece % 2], weights,
+                                 tokens_at(cursor_, piece * kPieceTokens, step),
+                                 piece < 2 ? 0 : hidden_zero());
       commit_products();
-      const TokenFactors tokens = token_factors(notes(), step, part);
-      const bool is_extreme = __any_sync(
-          kWholeWarp, moderate(weight[0]) != weight[0] || moderate(weight[1]) != weight[1]);
-      finish_products(product);
-      if (is_extreme) {
-        add_extreme(product, weight, tokens, sums[part]);
-        continue;
+    };
+    start_piece(0);
+
+    // Among extreme factors, a weight's is applied in two parts around the token's. In that order
+    // no product leaves FP32's range unless the true one does.
+    const WeightFactors weight = weight_factors(notes(), step);
+    const auto early = [&](int which) { return fminf(fmaxf(weight[which], 0x1p-80F), 0x1p80F); };
+    const auto late = [&](int which) {
+      return weight[which] * power_of_two(-exponent_of(early(which)));
+    };
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      NarrowSums& product = products[piece % 2];
+      const auto tokens = token_factors<kPieceTokens>(notes(), step, piece * kPieceTokens);
+      if (piece + 1 < kPieces) {
+        start_piece(piece + 1);
+        finish_products<1>(product);
+      } else {
+        finish_products(product);
       }
 #pragma unroll
-      for (int at = 0; at < kSumCount; ++at) product[at] *= weight[weight_of_sum(at)];
-#pragma unroll
-      for (int at = 0; at < kSumCount; ++at)
-        sums[part][at] = fmaf(product[at], token_factor(tokens, at), sums[part][at]);
-    }
-  }
-
-  // Any FP8 product times a factor within these is a normal FP32.
-  BLOCKSCALE_DEVICE static float moderate(float factor) {
-    return fminf(fmaxf(factor, 0x1p-80F), 0x1p80F);
-  }
-
-  // A weight's factor is applied in two pieces, around the token's. In that order no product leaves
-  // FP32's range unless the true one does.
-  BLOCKSCALE_DEVICE static void add_extreme(const Sums& product, const WeightFactors& weight,
-                                            const TokenFactors& tokens, Sums& sums) {
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const float early = moderate(weight[which]);
-      const float late = weight[which] * float_of(bits_of(0x1p127F) - bits_of(early));
-#pragma unroll
-      for (int at = 0; at < kSumCount; ++at) {
-        if (weight_of_sum(at) == which)
-          sums[at] = fmaf(product[at] * early * token_factor(tokens, at), late, sums[at]);
+      for (int at = 0; at < kCount; ++at) {
+        float& sum = sums[piece / 2][piece % 2 * kCount + at];
+        const int which = weight_of_sum(at);
+        if constexpr (kIsExtreme) {
+          sum = fmaf(product[at] * early(which) * token_factor(tokens, at), late(which), sum);
+        } else {
+          sum = fmaf(product[at], joint_factor(tokens[at / 4], at % 2, weight[which]), sum);
+        }
       }
+      pin(sums[piece / 2]);
     }
   }
 
