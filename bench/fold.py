@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import hostile
 import numpy as np
-import oracle
 import torch
-from timing import device_name, race
 
 import blockscale as bs
+import hostile
+import oracle
+from timing import device_name, race
 
 FORMATS = ("mxfp8_e4m3", "mxfp4")
 # Hostile operands are this many rows, repeated.

@@ -1,6 +1,7 @@
 """Operands built to defeat the fold: on each side, values that FP4 holds, and scale bytes."""
 
 import numpy as np
+
 import oracle
 
 

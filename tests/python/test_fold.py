@@ -2,13 +2,13 @@
 
 import itertools
 
-import hostile
 import ml_dtypes
 import numpy as np
-import oracle
 import pytest
 
 import blockscale as bs
+import hostile
+import oracle
 
 E = 2.0**-5
 FOLDED = ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"]
