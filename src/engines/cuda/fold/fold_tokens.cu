@@ -93,8 +93,8 @@ __global__ void __launch_bounds__(kMostRowThreads, 4)
   constexpr DataType kFolded = folded_type(kType);
   const Row<kType> row(source, tokens);
   if (blockIdx.x == 0) {
-    for (unsigned at = threadIdx.x; at < static_cast<unsigned>(flag_count); at += blockDim.x)
-      flags[at] = 0;
+    const auto count = static_cast<unsigned>(flag_count);
+    for (unsigned at = threadIdx.x; at < count; at += blockDim.x) flags[at] = 0;
   }
   // The proof reads these two lines of memory.
   if (threadIdx.x < 2)

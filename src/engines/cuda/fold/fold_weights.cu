@@ -9,8 +9,9 @@ namespace {
 constexpr int kWindow = 5;
 
 // FP4 blocks are kept too if they lie further below it than this, which leaves their codes normal.
-template <DataType kType>
-constexpr int kDeepestShift = kType == DataType::FP4_E2M1 ? 11 : 255;
+BLOCKSCALE_INLINE constexpr int deepest_shift(DataType element) {
+  return element == DataType::FP4_E2M1 ? 11 : 255;
+}
 
 BLOCKSCALE_DEVICE void raise_to(uint32_t* maximum, uint32_t value) {
   if (value > __ldcg(maximum)) atomicMax(maximum, value);
@@ -43,7 +44,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
   row.for_each_block([&](int number, Block block) {
     int shift = is_moot || block.nonzero == 0 ? 0 : scale - block.scale;
     const bool is_loud = shift < 0;
-    const bool is_kept = is_loud || shift > kDeepestShift<kType>;
+    const bool is_kept = is_loud || shift > deepest_shift(kType);
     const LevelCounts levels = count_levels(type_info(kFolded), block.words, max(shift, 0));
 #pragma unroll
     for (int level = 0; level < kFoldLevels; ++level) counts[level] += levels[level];
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
                                     : abs(shift) * kShiftUnit + (is_loud ? kLoudShift : 0));
   });
   const bool keeps =
-      !is_moot && (survey.highest > scale || scale - survey.lowest > kDeepestShift<kType>);
+      !is_moot && (survey.highest > scale || scale - survey.lowest > deepest_shift(kType));
   row.store_info(scale, keeps, is_wild, survey.has_nan_scale);
 
   const uint32_t total = row.totals(counts);

@@ -54,6 +54,7 @@ BLOCKSCALE_DEVICE uint32_t scale_codes(uint32_t word, uint32_t factor) {
       "mov.b32 %0, {low, high}; }"                                                 \
       : "+r"(word)                                                                 \
       : "r"(factor))
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare assembly text.
   if constexpr (kType == DataType::FP8_E5M2) {
     BLOCKSCALE_SCALE_CODES("e5m2x2");
   } else {
@@ -92,6 +93,7 @@ BLOCKSCALE_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
 // 2^-shift twice, as FP16. It is zero from a shift of 25.
 BLOCKSCALE_DEVICE uint32_t shift_factor(int shift) {
   const __half2_raw factor = __float2half2_rn(float_of((127 - min(shift, 64)) << 23));
+  // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): assembly sets both halves.
   return factor.x | uint32_t{factor.y} << 16;
 }
 

@@ -29,7 +29,9 @@ BLOCKSCALE_DEVICE void for_each_handed_over(const Product& p, int cluster, TileS
 // that is added to it different register banks, which measures 1% faster with FP4 weights.
 BLOCKSCALE_DEVICE void hand_over(const Product& p, TileSums& sums) {
   for_each_handed_over(p, cluster_index(), sums, [](const float* four, float4* place) {
-    __stcg(place, {four[1], four[0], four[3], four[2]});
+    asm("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(four[1]), "f"(four[0]),
+        "f"(four[3]), "f"(four[2])
+        : "memory");
   });
   __syncwarp();
   if (threadIdx.x % 32 == 0) {

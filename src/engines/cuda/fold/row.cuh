@@ -154,6 +154,7 @@ class Row {
       sum += block.scale;
       ++count;
     });
+    // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initializer.
     __shared__ std::array<uint4, kMostRowThreads / 32> parts;
     const auto reduce = [](const uint4& part) {
       return uint4{__reduce_max_sync(kWholeWarp, part.x), __reduce_max_sync(kWholeWarp, part.y),
@@ -175,6 +176,7 @@ class Row {
   // Adds each entry over the thread block. Lane i of every warp gets the total of entry i.
   template <size_t kCount>
   BLOCKSCALE_DEVICE static uint32_t totals(const std::array<uint32_t, kCount>& entries) {
+    // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initializer.
     __shared__ std::array<std::array<uint32_t, 32>, kMostRowThreads / 32> parts;
     uint32_t mine = 0;
 #pragma unroll
@@ -237,7 +239,7 @@ class Row {
   BLOCKSCALE_DEVICE Packed<kType> fetch(int number) const {
     if (number >= folded_.blocks) return {};
     const uint32_t place = source_.blocks_a_scale == 1 ? number : number / source_.blocks_a_scale;
-    return {*reinterpret_cast<const typename Packed<kType>::Codes*>(source(number)),
+    return {*reinterpret_cast<const Packed<kType>::Codes*>(source(number)),
             scales_[place * source_.scale_step]};
   }
 

@@ -172,8 +172,9 @@ class Summer {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const Fragment& codes = stored.fp4_codes[step / 2];
-        weights[step] = decode_fp4({codes[step % 2 * 2], codes[step % 2 * 2 + 1]},
-                                   {shift(0, step), shift(1, step)});
+        const int first = step % 2 * 2;
+        weights[step] =
+            decode_fp4({codes[first], codes[first + 1]}, {shift(0, step), shift(1, step)});
       }
     } else {
 #pragma unroll
