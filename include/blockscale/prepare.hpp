@@ -17,7 +17,8 @@ struct WeightShape {
   int64_t k = 0;
 };
 
-// The bytes of the weights' fold table; 0 where the device would not use one.
+// The bytes of the weights' fold table; 0 where the device would not use one, or cannot be used at
+// all. fold_weights() then says which.
 BLOCKSCALE_API int64_t fold_table_size(const Handle& handle, const WeightShape& shape);
 
 // Fills `table`, and rewrites `data` and `scales` in place without changing any value. Give all

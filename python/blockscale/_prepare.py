@@ -10,8 +10,6 @@ from ._tensor import Tensor
 _GROWTH = 0.1
 _SPARE_BYTES = 64 << 10
 
-_FOLD_BLOCK = 32
-
 
 def prepare(w: Tensor) -> Tensor:
     """Lays weights out for their device, once. The values stay the same, for every batch size."""
@@ -36,11 +34,12 @@ def _rows_and_k(w: Tensor) -> tuple[int, int]:
 
 def _table_bytes(w: Tensor) -> int:
     """0 for weights that get no fold table."""
-    has_mx_scales = w._layout.scales.dtype == "fp8_e8m0" and w.block[w.axis] % _FOLD_BLOCK == 0
+    size = w._form.block_size
+    has_mx_scales = w._layout.scales.dtype == "fp8_e8m0" and w.block[w.axis] % size == 0
     if w._kind.device == CPU or not has_mx_scales:
         return 0
     table = _core.fold_table_size(w._kind.device, w._form.element, *_rows_and_k(w))
-    added = table + math.prod(w.shape) // _FOLD_BLOCK - w.scales.nbytes
+    added = table + math.prod(w.shape) // size - w.scales.nbytes
     return table if added <= _GROWTH * w.nbytes + _SPARE_BYTES else 0
 
 
@@ -56,7 +55,7 @@ def _scales_for(w: Tensor, block: Shape) -> Array:
 
 def _folded(w: Tensor, table_bytes: int) -> Tensor:
     kind = w._kind
-    block = replaced((1,) * w.ndim, w.axis, _FOLD_BLOCK)
+    block = replaced((1,) * w.ndim, w.axis, w._form.block_size)
     data, scales = (kind.copy_along(array, w.axis) for array in (w.data, _scales_for(w, block)))
     table = kind.empty("uint8", (table_bytes,))
     buffers = [kind.address(array) for array in (data, scales, table)]

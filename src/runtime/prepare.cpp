@@ -6,20 +6,27 @@
 
 namespace blockscale {
 
-int64_t fold_table_size(const Handle& handle, const WeightShape& shape) {
+namespace {
+
+bool uses_table(const Device& device, const WeightShape& shape) {
   const auto [element, rows, k] = shape;
-  const auto [kind, index] = handle.get_device();
-  bool is_used = kind == DeviceKind::CUDA && rows > 0 && k > 0 && k % kFoldBlock == 0;
-  const Error error =
-      guarded([&] { is_used = is_used && cuda::uses_fold_table(index, element, rows, k); });
-  return is_used && error.is_good() ? FoldTableLayout(rows, k).bytes : 0;
+  return device.kind == DeviceKind::CUDA && rows > 0 && k > 0 && k % kFoldBlock == 0 &&
+         cuda::uses_fold_table(device.index, element, rows, k);
+}
+
+}  // namespace
+
+int64_t fold_table_size(const Handle& handle, const WeightShape& shape) {
+  bool is_used = false;
+  const Error error = guarded([&] { is_used = uses_table(handle.get_device(), shape); });
+  return is_used && error.is_good() ? FoldTableLayout(shape.rows, shape.k).bytes : 0;
 }
 
 Error fold_weights(const Handle& handle, const WeightShape& shape, void* data, void* scales,
                    void* table) {
   return guarded([&] {
     require_usable(handle.get_device());
-    if (fold_table_size(handle, shape) == 0) {
+    if (!uses_table(handle.get_device(), shape)) {
       fail_invalid(to_string(handle.get_device()), " uses no fold table for ", shape.rows, " x ",
                    shape.k, " weights of type ", shape.element);
     }

@@ -89,10 +89,17 @@ __global__ void __launch_bounds__(kMostRowThreads)
   if (threadIdx.x == kFoldLevels + 1) raise_to(&summary.loudness, survey.highest - scale);
 }
 
+// Unlike a memset, a kernel can overlap its neighbours in the stream.
+__global__ void clear_summary(const __grid_constant__ FoldedRows weights) {
+  follow_previous_kernel();
+  for (int64_t at = threadIdx.x; at < weights.layout.row_info / 4; at += blockDim.x)
+    weights.at<uint32_t>(0)[at] = 0;
+}
+
 }  // namespace
 
 void launch_fold_weights(const RowSource& source, const FoldedRows& weights, cudaStream_t stream) {
-  check(cudaMemsetAsync(weights.table, 0, weights.layout.row_info, stream), "clear a fold table");
+  launch_overlapped(clear_summary, 1, kMostRowThreads, 0, stream, weights);
   launch_rows([]<DataType kType>(TypeTag<kType>) { return fold_weights<kType>; }, stream, source,
               weights);
 }

@@ -77,11 +77,12 @@ BLOCKSCALE_DEVICE uint32_t round_to_bf16(float low, float high) {
   return pair;
 }
 
-// In this form the assembler folds it into the instruction that uses it.
-BLOCKSCALE_DEVICE uint32_t repeat_half(uint32_t pair, int half) {
-  const auto bits = static_cast<uint16_t>(pair >> (16 * half));
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(bits));
-  return pair;
+// The first or second two of four FP8 codes, as BF16.
+template <DataType kType>
+BLOCKSCALE_DEVICE uint32_t widen_pair(uint32_t word, int pair) {
+  const float2 values = __half22float2(__nv_cvt_fp8x2_to_halfraw2(
+      word >> (16 * pair), kType == DataType::FP8_E5M2 ? __NV_E5M2 : __NV_E4M3));
+  return round_to_bf16(values.x, values.y);
 }
 
 BLOCKSCALE_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
@@ -110,6 +111,7 @@ BLOCKSCALE_DEVICE void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
+BLOCKSCALE_DEVICE void sync_summers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
 BLOCKSCALE_DEVICE void sync_scouts() { asm volatile("bar.sync 3, 96;" ::: "memory"); }
 
 // True in one lane of a warp that is all here.

@@ -1,4 +1,5 @@
 // Brings codes into rows that are contiguous along K, which FP8 tensor cores need.
+#include "engines/cuda/fold/hopper.cuh"
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/kernels/chunk.cuh"
 
@@ -33,54 +34,57 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// For bytes that are contiguous across K. A thread turns 8 rows by 16 of K in its registers. A warp
-// reads whole sectors and writes whole lines.
-constexpr int kThreadDepth = 16;
-constexpr int kTileDepth = 8 * kThreadDepth;
-constexpr int kTileRows = kThreads / 8 * kChunk;
+// For bytes that are contiguous across K. A thread turns a square of them in its registers. A warp
+// reads whole lines and writes pairs of sectors.
+constexpr int kSquare = 16;
+constexpr int kSquaresDeep = 4;
+constexpr int kTileDepth = kSquaresDeep * kSquare;
+constexpr int kTileRows = kThreads / kSquaresDeep * kSquare;
 
 __global__ void __launch_bounds__(kThreads)
     transpose_bytes(const __grid_constant__ Shape shape, const __grid_constant__ View data,
                     const __grid_constant__ View dense) {
   const int64_t down = ceil_div(shape.rows(), kTileRows);
   const int64_t across = ceil_div(shape.columns(), kTileDepth);
-  for (int64_t tile = blockIdx.x; tile < shape.batches() * down * across; tile += gridDim.x) {
-    const int64_t line = quotient(tile, across);
-    const int64_t batch = quotient(line, down);
-    const int64_t row = (line - batch * down) * kTileRows + (threadIdx.x & ~7U);
-    const int64_t k =
-        (tile - line * across) * kTileDepth + int64_t{kThreadDepth} * (threadIdx.x % 8);
-    if (row >= shape.rows() || k >= shape.columns()) continue;
-    const Matrix from = matrix_at(data, shape, batch);
-    const Matrix to = matrix_at(dense, shape, batch);
-    std::array<uint2, kThreadDepth> columns;
+  // Backwards, so that the rows that are folded first are still in L2.
+  const int64_t tile = gridDim.x - 1 - blockIdx.x;
+  const int64_t line = quotient(tile, across);
+  const int64_t batch = quotient(line, down);
+  const int64_t row =
+      (line - batch * down) * kTileRows + int64_t{kSquare} * (threadIdx.x / kSquaresDeep);
+  const int64_t k =
+      (tile - line * across) * kTileDepth + int64_t{kSquare} * (threadIdx.x % kSquaresDeep);
+  const Matrix from = matrix_at(data, shape, batch);
+  const Matrix to = matrix_at(dense, shape, batch);
+  follow_previous_kernel();
+  if (row >= shape.rows() || k >= shape.columns()) return;
+  std::array<Fragment, kSquare> columns;
 #pragma unroll
-    for (int at = 0; at < kThreadDepth; ++at) {
-      columns[at] = *reinterpret_cast<const uint2*>(from.base + from.origin + row +
-                                                    (k + at) * from.across.stride);
-    }
+  for (int at = 0; at < kSquare; ++at) {
+    const uint4 words = *reinterpret_cast<const uint4*>(from.base + from.origin + row +
+                                                        (k + at) * from.across.stride);
+    columns[at] = {words.x, words.y, words.z, words.w};
+  }
 #pragma unroll
-    for (int at = 0; at < kChunk; ++at) {
-      const auto pair = [&](int first) {
-        const auto half = [&](const uint2& column) { return at < 4 ? column.x : column.y; };
-        return __byte_perm(half(columns[first]), half(columns[first + 1]),
-                           at % 4 < 2 ? 0x5140 : 0x7362);
-      };
-      const auto word = [&](int first) {
-        return __byte_perm(pair(first), pair(first + 2), at % 2 == 0 ? 0x5410 : 0x7632);
-      };
-      *reinterpret_cast<uint4*>(to.base + to.origin + (row + at) * to.down.stride + k) = {
-          word(0), word(4), word(8), word(12)};
-    }
+  for (int at = 0; at < kSquare; ++at) {
+    const auto pair = [&](int first) {
+      return __byte_perm(columns[first][at / 4], columns[first + 1][at / 4],
+                         at % 4 < 2 ? 0x5140 : 0x7362);
+    };
+    const auto word = [&](int first) {
+      return __byte_perm(pair(first), pair(first + 2), at % 2 == 0 ? 0x5410 : 0x7632);
+    };
+    *reinterpret_cast<uint4*>(to.base + to.origin + (row + at) * to.down.stride + k) = {
+        word(0), word(4), word(8), word(12)};
   }
 }
 
 bool is_transposed_bytes(const Shape& shape, const View& data) {
   for (int axis = 0; axis < shape.rank; ++axis) {
-    if (axis == shape.rank - 2 ? data.stride[axis] != 1 : data.stride[axis] % kChunk != 0)
+    if (axis == shape.rank - 2 ? data.stride[axis] != 1 : data.stride[axis] % kSquare != 0)
       return false;
   }
-  return type_info(data.type).bits == 8 && data.alignment >= kChunk && shape.rows() % kChunk == 0;
+  return type_info(data.type).bits == 8 && data.alignment >= kSquare && shape.rows() % kSquare == 0;
 }
 
 }  // namespace
@@ -89,7 +93,7 @@ void launch_repack(const Shape& shape, const View& data, const View& dense, cuda
   if (is_transposed_bytes(shape, data)) {
     const int64_t tiles =
         shape.batches() * ceil_div(shape.rows(), kTileRows) * ceil_div(shape.columns(), kTileDepth);
-    launch_blocks(transpose_bytes, tiles, stream, shape, data, dense);
+    launch_overlapped(transpose_bytes, tiles, kThreads, 0, stream, shape, data, dense);
   } else {
     launch_pieces(repack_any, PieceGrid::over(shape, kFoldBlock, data), stream, shape, data, dense);
   }

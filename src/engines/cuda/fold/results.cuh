@@ -61,14 +61,14 @@ BLOCKSCALE_DEVICE void take_over(const Product& p, int cluster, TileSums& sums) 
 
 // What turns a thread's sums from folded units into results.
 struct FinalFactors {
-  std::array<TokenFactors<kPartTokens>, kParts> tokens;
+  std::array<TokenFactors, kParts> tokens;
   WeightFactors weights;
 
   BLOCKSCALE_DEVICE explicit FinalFactors(const Notes& notes)
       : weights(weight_factors(notes, kFinalFactors)) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part)
-      tokens[part] = token_factors<kPartTokens>(notes, kFinalFactors, part * kPartTokens);
+      tokens[part] = token_factors(notes, kFinalFactors, part * kPartTokens);
   }
 
   BLOCKSCALE_DEVICE float result(const TileSums& sums, int part, int at) const {

@@ -17,15 +17,13 @@ BLOCKSCALE_DEVICE int own_weight() {
   return summing_warp() * 16 + static_cast<int>(threadIdx.x % 32 / 4);
 }
 
-// The factors of a thread's share of kTokens tokens from `first`, as pairs of BF16.
-template <int kTokens>
-using TokenFactors = std::array<uint32_t, kTokens / 8>;
+// The factors of a thread's share of a part's tokens, as pairs of BF16.
+using TokenFactors = std::array<uint32_t, kPartTokens / 8>;
 
-template <int kTokens>
-BLOCKSCALE_DEVICE TokenFactors<kTokens> token_factors(const Notes& notes, int step, int first) {
+BLOCKSCALE_DEVICE TokenFactors token_factors(const Notes& notes, int step, int first) {
   const auto* mine =
       reinterpret_cast<const uint4*>(&notes.token_factors[step][first]) + threadIdx.x % 4;
-  TokenFactors<kTokens> pairs;
+  TokenFactors pairs;
 #pragma unroll
   for (size_t at = 0; at < pairs.size(); at += 4) {
     const uint4 four = mine[at];
@@ -38,8 +36,7 @@ BLOCKSCALE_DEVICE TokenFactors<kTokens> token_factors(const Notes& notes, int st
 }
 
 // For the sum at this index of a Sums.
-template <size_t kCount>
-BLOCKSCALE_DEVICE float token_factor(const std::array<uint32_t, kCount>& pairs, int at) {
+BLOCKSCALE_DEVICE float token_factor(const TokenFactors& pairs, int at) {
   return float_of(at % 2 == 0 ? pairs[at / 4] << 16 : pairs[at / 4] & 0xffff0000U);
 }
 BLOCKSCALE_DEVICE int weight_of_sum(int at) { return at / 2 % 2; }
@@ -49,12 +46,6 @@ using WeightFactors = std::array<float, 2>;
 BLOCKSCALE_DEVICE WeightFactors weight_factors(const Notes& notes, int step) {
   const uint16_t* factors = &notes.weight_factors[step][own_weight()];
   return {float_of(uint32_t{factors[0]} << 16), float_of(uint32_t{factors[8]} << 16)};
-}
-
-// One of a pair of token factors times a weight's, in one instruction: the FP32 of a power of two
-// is also a pair of BF16, whose lower half is zero.
-BLOCKSCALE_DEVICE float joint_factor(uint32_t pair, int half, float weight) {
-  return float_of(multiply_bf16(repeat_half(pair, half), bits_of(weight)));
 }
 
 // Four of FP4's magnitudes, lifted, as E4M3 codes.
@@ -120,11 +111,7 @@ class Summer {
       wait_for(cursor_);
       uint32_t control = uniform(notes().control);
       const uint32_t exact = control & kExactSteps;
-      const bool is_extreme = exact != 0 && has_extreme_factors();
-      for (uint32_t left = exact; left != 0; left &= left - 1) {
-        const int step = __ffs(static_cast<int>(left)) / 8;
-        is_extreme ? add_exact_step<true>(step, sums) : add_exact_step<false>(step, sums);
-      }
+      if (exact != 0) add_exact_steps(exact, sums);
       if (exact != kExactSteps) control = add_folded_stages(sums);
       if ((control & kEndsWork) != 0) return;
       release();
@@ -195,7 +182,7 @@ class Summer {
 
   BLOCKSCALE_DEVICE uint64_t tokens_at(const Cursor& stage, int token, int step) const {
     return matrix_descriptor(first_tokens_ + stage.slot * (sizeof shared_.tokens[0] / 16) +
-                             (token * kStageDepth + step * kFoldBlock) / 16);
+                             token * (kStageDepth / 16) + step * (kFoldBlock / 16));
   }
 
   // A zero that the assembler cannot see through. If it knew that the old sums are dead, it would
@@ -267,67 +254,137 @@ class Summer {
     return control;
   }
 
-  // Whether a token's factor times a weight's may lie outside BF16's normal range.
-  BLOCKSCALE_DEVICE bool has_extreme_factors() const {
-    const auto& reach = notes().reach;
-    const auto furthest = [&](int side) {
-      return max(int{reach[0][side]}, int{reach[1][side]}) + reach[2][side];
-    };
-    return uniform(max(furthest(0), furthest(1)) > 126) != 0;
-  }
-
-  // One block's products, unshifted, times the scales of both sides. Scaling is most of the work,
-  // so the products come in narrow pieces, each running while the one before it is scaled.
-  template <bool kIsExtreme>
-  BLOCKSCALE_DEVICE void add_exact_step(int step, TileSums& sums) const {
-    constexpr int kPieceTokens = 64;
-    constexpr int kPieces = kTileTokens / kPieceTokens;
-    constexpr int kCount = std::tuple_size_v<NarrowSums>;
-    Fragment weights = load_codes(cursor_, kIsFp4 ? step / 2 : step);
+  BLOCKSCALE_DEVICE Fragment unshifted_weights(int step) const {
+    Fragment weights = load_codes(cursor_, kIsFp4 ? step >> 1 : step);
     if constexpr (kIsFp4) {
-      weights = decode_fp4(
-          {step % 2 == 0 ? weights[0] : weights[2], step % 2 == 0 ? weights[1] : weights[3]},
-          {0, 0});
+      const bool is_even = (step & 1) == 0;
+      weights = decode_fp4({is_even ? weights[0] : weights[2], is_even ? weights[1] : weights[3]},
+                           {0, 0});
       pin(weights);
     }
-    std::array<NarrowSums, 2> products{};
-    const auto start_piece = [&](int piece) {
-      begin_products();
-      multiply<kFolded, kTokens>(products[piece % 2], weights,
-                                 tokens_at(cursor_, piece * kPieceTokens, step),
-                                 piece < 2 ? 0 : hidden_zero());
-      commit_products();
-    };
-    start_piece(0);
+    return weights;
+  }
 
-    // Among extreme factors, a weight's is applied in two parts around the token's. In that order
-    // no product leaves FP32's range unless the true one does.
+  BLOCKSCALE_DEVICE static int first_step(uint32_t steps) {
+    return __ffs(static_cast<int>(steps)) >> 3;
+  }
+
+  // BF16 holds any code times a factor within 2^±kReach. One power of two may move from all of a
+  // stage's token factors to its weight factors, which brings opposed scales within that.
+  BLOCKSCALE_DEVICE void add_exact_steps(uint32_t steps, TileSums& sums) const {
+    constexpr int kReach = 110;
+    const auto& reach = notes().reach;
+    const auto furthest = [&](int side) {
+      return max(max(int{reach[0][side]}, int{reach[1][side]}), int{reach[2][1 - side]});
+    };
+    if (uniform(furthest(0) + furthest(1) <= 2 * kReach) != 0) {
+      const int moved = min(max((furthest(0) - furthest(1)) / 2, -126), 126);
+      add_widened_steps(steps, static_cast<int>(uniform(moved)), sums);
+      return;
+    }
+    for (; steps != 0; steps &= steps - 1) add_extreme_step(first_step(steps), sums);
+  }
+
+  // Both sides times their factors, as BF16, on the BF16 tensor cores. The two warpgroups widen a
+  // step's tokens together while the step before it is multiplied. They borrow the room of the
+  // results, as rows of 128 bytes whose halves take turns.
+  BLOCKSCALE_DEVICE void add_widened_steps(uint32_t steps, int moved, TileSums& sums) const {
+    static_assert(sizeof shared_.results >= size_t{kPartTokens} * 128);
+    constexpr uint32_t kPlace = offsetof(Memory, results) / 16;
+    // Through a shuffle, so that nothing below is worked out early and kept through the usual loop.
+    const uint32_t thread = __shfl_xor_sync(kWholeWarp, threadIdx.x ^ 1, 1);
+    const auto factor = [](uint16_t stored, int exponent) {
+      return multiply_bf16(stored * 0x10001U, ((127 + exponent) << 7) * 0x10001U);
+    };
+    // Of each 16 codes, the first pairs of all words go before the second pairs, on both sides.
+    const auto widen_tokens = [&](int part, int step, uint32_t turn) {
+      const uint32_t token = thread % kPartTokens;
+      const uint32_t half = thread / kPartTokens;
+      const auto piece = [&](uint32_t index) { return token * 8 + (index ^ token % 8); };
+      const uint4 words = reinterpret_cast<const uint4*>(
+          &shared_.tokens[cursor_.slot])[part * kPartTokens * 8 + piece(2 * step + half)];
+      const uint32_t scale =
+          factor(notes().token_factors[step][part * kPartTokens + factor_place(token)], -moved);
+#pragma unroll
+      for (int pair = 0; pair < 2; ++pair) {
+        const auto real = [&](uint32_t word) {
+          return multiply_bf16(widen_pair<kTokens>(word, pair), scale);
+        };
+        reinterpret_cast<uint4*>(&shared_.results)[piece(turn + 2 * half + pair)] = {
+            real(words.x), real(words.y), real(words.z), real(words.w)};
+      }
+      publish_to_copy_engine();
+    };
+    const auto widen_weights = [&](int step) {
+      const Fragment codes = unshifted_weights(step);
+      const uint16_t* stored = &notes().weight_factors[step][thread / 32 * 16 + thread % 32 / 4];
+      const std::array scales{factor(stored[0], moved), factor(stored[8], moved)};
+      std::array<Fragment, 2> weights;
+#pragma unroll
+      for (int at = 0; at < 8; ++at) {
+        weights[at / 4][at % 4] = multiply_bf16(
+            widen_pair<kFolded>(codes[at / 4 * 2 + at % 2], at / 2 % 2), scales[at % 2]);
+      }
+      for (Fragment& fragment : weights) pin(fragment);
+      return weights;
+    };
+
+    wait_for_stores<0>();
+    sync_summers();
+    widen_tokens(0, first_step(steps), 0);
+    Sums product{};
+    uint32_t turn = 0;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      uint32_t left = steps;
+#pragma unroll 1
+      do {
+        const std::array<Fragment, 2> weights = widen_weights(first_step(left));
+        sync_summers();
+        begin_products();
+#pragma unroll
+        for (int at = 0; at < 2; ++at) {
+          multiply<DataType::BFLOAT16, DataType::BFLOAT16>(
+              product, weights[at], matrix_descriptor(first_tokens_ + kPlace + turn + 2 * at),
+              at == 0 ? left != steps : 1);
+        }
+        commit_products();
+        turn ^= 4;
+        left &= left - 1;
+        if (left != 0 || part == 0)
+          widen_tokens(left != 0 ? part : 1, first_step(left != 0 ? left : steps), turn);
+        finish_products(product);
+      } while (left != 0);
+      add_when_done(product, sums[part]);
+    }
+    sync_summers();
+  }
+
+  // One block's products, times the factors in FP32. A weight's is applied in two parts around the
+  // token's. In that order no product leaves FP32's range unless the true one does.
+  BLOCKSCALE_DEVICE void add_extreme_step(int step, TileSums& sums) const {
+    const Fragment weights = unshifted_weights(step);
     const WeightFactors weight = weight_factors(notes(), step);
     const auto early = [&](int which) { return fminf(fmaxf(weight[which], 0x1p-80F), 0x1p80F); };
     const auto late = [&](int which) {
       return weight[which] * power_of_two(-exponent_of(early(which)));
     };
+    Sums product{};
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      NarrowSums& product = products[piece % 2];
-      const auto tokens = token_factors<kPieceTokens>(notes(), step, piece * kPieceTokens);
-      if (piece + 1 < kPieces) {
-        start_piece(piece + 1);
-        finish_products<1>(product);
-      } else {
-        finish_products(product);
-      }
+    for (int part = 0; part < kParts; ++part) {
+      begin_products();
+      multiply<kFolded, kTokens>(product, weights, tokens_at(cursor_, part * kPartTokens, step),
+                                 hidden_zero());
+      commit_products();
+      finish_products(product);
+      const TokenFactors tokens = token_factors(notes(), step, part * kPartTokens);
 #pragma unroll
-      for (int at = 0; at < kCount; ++at) {
-        float& sum = sums[piece / 2][piece % 2 * kCount + at];
+      for (int at = 0; at < std::tuple_size_v<Sums>; ++at) {
         const int which = weight_of_sum(at);
-        if constexpr (kIsExtreme) {
-          sum = fmaf(product[at] * early(which) * token_factor(tokens, at), late(which), sum);
-        } else {
-          sum = fmaf(product[at], joint_factor(tokens[at / 4], at % 2, weight[which]), sum);
-        }
+        sums[part][at] = fmaf(product[at] * early(which) * token_factor(tokens, at), late(which),
+                              sums[part][at]);
       }
-      pin(sums[piece / 2]);
+      pin(sums[part]);
     }
   }
 

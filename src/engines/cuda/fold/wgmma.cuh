@@ -7,8 +7,6 @@ namespace blockscale::cuda::fold {
 
 // A thread's part of 64 x 128 sums: for each 8 columns, two of its first row and two of its second.
 using Sums = std::array<float, 64>;
-// The same for 64 x 64.
-using NarrowSums = std::array<float, 32>;
 
 // Rows of 128 bytes in shared memory, swizzled as the copy engine leaves them. `place` counts 16
 // bytes from the start of the block's shared memory.
@@ -54,31 +52,25 @@ BLOCKSCALE_DEVICE void finish_products(std::array<float, kCount>& sums) {
 #define BLOCKSCALE_FIRST_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define BLOCKSCALE_WGMMA(a_type, b_type, types) \
-  if constexpr (kA == DataType::a_type && kB == DataType::b_type && kCount == 64) \
+#define BLOCKSCALE_WGMMA(a_type, b_type, types, transposes) \
+  if constexpr (kA == DataType::a_type && kB == DataType::b_type) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %69, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {" BLOCKSCALE_FIRST_32 ", " \
+      "wgmma.mma_async.sync.aligned.m64n128" types " {" BLOCKSCALE_FIRST_32 ", " \
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, " \
-      "{%64, %65, %66, %67}, %68, adds, 1, 1; }" \
+      "{%64, %65, %66, %67}, %68, adds, 1, 1" transposes "; }" \
       : BLOCKSCALE_32_SUMS(0), BLOCKSCALE_32_SUMS(32) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds)); \
-  if constexpr (kA == DataType::a_type && kB == DataType::b_type && kCount == 32) \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %37, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n64k32.f32." types " {" BLOCKSCALE_FIRST_32 "}, " \
-      "{%32, %33, %34, %35}, %36, adds, 1, 1; }" \
-      : BLOCKSCALE_32_SUMS(0) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
 // clang-format on
 
-// d = or += a (64 x 32, in registers) times b (128 x 32 or 64 x 32, in shared memory).
-template <DataType kA, DataType kB, size_t kCount>
-BLOCKSCALE_DEVICE void multiply(std::array<float, kCount>& d, const Fragment& a, uint64_t b,
-                                uint32_t adds) {
-  BLOCKSCALE_WGMMA(FP8_E4M3, FP8_E4M3, "e4m3.e4m3")
-  BLOCKSCALE_WGMMA(FP8_E4M3, FP8_E5M2, "e4m3.e5m2")
-  BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E4M3, "e5m2.e4m3")
-  BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E5M2, "e5m2.e5m2")
+// d = or += a (64 rows of 32 bytes, in registers) times b (128 such rows, in shared memory).
+template <DataType kA, DataType kB>
+BLOCKSCALE_DEVICE void multiply(Sums& d, const Fragment& a, uint64_t b, uint32_t adds) {
+  BLOCKSCALE_WGMMA(FP8_E4M3, FP8_E4M3, "k32.f32.e4m3.e4m3", "")
+  BLOCKSCALE_WGMMA(FP8_E4M3, FP8_E5M2, "k32.f32.e4m3.e5m2", "")
+  BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E4M3, "k32.f32.e5m2.e4m3", "")
+  BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E5M2, "k32.f32.e5m2.e5m2", "")
+  BLOCKSCALE_WGMMA(BFLOAT16, BFLOAT16, "k16.f32.bf16.bf16", ", 0")
 }
 
 #undef BLOCKSCALE_WGMMA
