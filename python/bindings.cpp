@@ -106,11 +106,18 @@ void bind_nodes(nb::class_<Graph>& graph_class) {
           },
           "name"_a, "x"_a, "block_size"_a, "axis"_a.none(), "transpose"_a, "rule"_a,
           "global_scale"_a.none(), "computed_global_scale"_a.none())
-      .def("matmul",
-           [](Graph& graph, Text name, TensorPtr a, TensorPtr b, bool exact) {
-             return graph.matmul(std::move(a), std::move(b),
-                                 MatmulAttributes().set_name(name).set_exact(exact));
-           })
+      .def(
+          "matmul",
+          [](Graph& graph, Text name, TensorPtr a, TensorPtr b, bool exact,
+             const OptionalTensor& offsets, const OptionalTensor& bias) {
+            return graph.matmul(std::move(a), std::move(b),
+                                MatmulAttributes()
+                                    .set_name(name)
+                                    .set_exact(exact)
+                                    .set_group_offsets(offsets.value_or(nullptr))
+                                    .set_group_bias(bias.value_or(nullptr)));
+          },
+          "name"_a, "a"_a, "b"_a, "exact"_a, "group_offsets"_a.none(), "group_bias"_a.none())
       .def("pointwise", [](Graph& graph, Text name, Text mode, std::vector<TensorPtr> in,
                            const std::array<Number, 6>& numbers) {
         if (in.size() > 3)

@@ -24,6 +24,7 @@ add_library(blockscale_objects OBJECT
   graph/tensor_attributes.cpp
   graph/validate.cpp
   match/match.cpp
+  problem/groups.cpp
   problem/simplify.cpp
   runtime/argument_checks.cpp
   runtime/device.cpp

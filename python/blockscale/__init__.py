@@ -4,7 +4,7 @@ from ._core import Error, GraphTensor, cuda_device_count, get_num_threads
 from ._core import version as _version
 from ._formats import FORMATS
 from ._graph import Graph
-from ._matmul import linear, matmul
+from ._matmul import grouped_linear, linear, matmul
 from ._plan import Plan, record_plans
 from ._prepare import prepare
 from ._quantize import quantize
@@ -22,6 +22,7 @@ __all__ = [
     "Tensor",
     "cuda_device_count",
     "get_num_threads",
+    "grouped_linear",
     "linear",
     "matmul",
     "prepare",

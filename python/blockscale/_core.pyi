@@ -67,7 +67,15 @@ class Graph:
         global_scale: GraphTensor | None,
         computed_global_scale: GraphTensor | None,
     ) -> list[GraphTensor]: ...
-    def matmul(self, name: str, a: GraphTensor, b: GraphTensor, exact: bool, /) -> GraphTensor: ...
+    def matmul(
+        self,
+        name: str,
+        a: GraphTensor,
+        b: GraphTensor,
+        exact: bool,
+        group_offsets: GraphTensor | None,
+        group_bias: GraphTensor | None,
+    ) -> GraphTensor: ...
     def pointwise(
         self,
         name: str,

@@ -126,9 +126,16 @@ class Graph:
 
     @_refusing
     def matmul(
-        self, a: GraphTensor, b: GraphTensor, *, exact: bool = False, name: str = ""
+        self,
+        a: GraphTensor,
+        b: GraphTensor,
+        *,
+        exact: bool = False,
+        group_offsets: GraphTensor | None = None,
+        group_bias: GraphTensor | None = None,
+        name: str = "",
     ) -> GraphTensor:
-        return self._core.matmul(name, a, b, exact)
+        return self._core.matmul(name, a, b, exact, group_offsets, group_bias)
 
     @_refusing
     def pointwise(

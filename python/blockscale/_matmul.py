@@ -1,9 +1,9 @@
-"""matmul and linear: from arrays to a request, and from its cached plans to a result."""
+"""matmul and the linears: from arrays to a request, and from its cached plans to a result."""
 
 import numbers
 from typing import Any
 
-from ._arrays import Array, Kind, dtype_name, inspect_floats, require_device
+from ._arrays import Array, Kind, dtype_name, inspect_floats, kind_of, require_device
 from ._checks import engine_name, one_of, refusal
 from ._destination import check_out, finish, new_tensor
 from ._formats import format_named
@@ -32,7 +32,8 @@ def matmul(
     dtype, or a format for a quantized result; it defaults to the plain operand's, else float32.
     `exact` forbids routes that accumulate in less than FP32.
     """
-    return _run(a, b, False, None, bias, activation, alpha, residual, out_dtype, out, exact, engine)
+    options = (bias, activation, alpha, residual, out_dtype, out, exact, engine)
+    return _run(a, b, False, None, None, *options)
 
 
 def linear(
@@ -52,8 +53,33 @@ def linear(
 
     `quantize_input` names a format to which x is quantized first, within the same plan.
     """
-    form = None if quantize_input is None else format_named("quantize_input", quantize_input)
-    return _run(x, w, True, form, bias, activation, alpha, residual, out_dtype, out, exact, engine)
+    options = (bias, activation, alpha, residual, out_dtype, out, exact, engine)
+    return _run(x, w, True, None, quantize_input, *options)
+
+
+def grouped_linear(
+    x: Array | Tensor,
+    w: Array | Tensor,
+    offsets: Array,
+    quantize_input: str | None = None,
+    bias: Array | None = None,
+    activation: str | None = None,
+    alpha: float = 1,
+    residual: Array | None = None,
+    out_dtype: object = None,
+    out: Array | Tensor | None = None,
+    exact: bool = False,
+    engine: str | None = None,
+) -> Any:
+    """linear for a mixture of experts: x [M, K] is sorted by expert, and w is [E, N, K].
+
+    `offsets` is int32 [E], on the same device: each expert's end row. `bias` is [E, N] or [N]. Rows
+    after the last end have no expert and no bias, and their sums are zero.
+    """
+    if offsets is None:
+        raise refusal("offsets", offsets, "an int32 array")
+    options = (bias, activation, alpha, residual, out_dtype, out, exact, engine)
+    return _run(x, w, True, offsets, quantize_input, *options)
 
 
 class _Arguments:
@@ -88,12 +114,19 @@ class _Arguments:
         self.addresses.append(address)
         return layout
 
+    def add_offsets(self, offsets: Array, device: int) -> Layout:
+        kind = kind_of("offsets", offsets)
+        require_device("offsets", kind, device)
+        self.addresses.append(kind.address(offsets))
+        return kind.layout("offsets", offsets)
+
 
 def _run(
     a: Any,
     b: Any,
     is_linear: bool,
-    input_format: Any,
+    offsets: Any,
+    quantize_input: str | None,
     bias: Any,
     activation: str | None,
     alpha: float,
@@ -108,6 +141,7 @@ def _run(
     device = kind.device
     _, b_layout = arguments.add("w" if is_linear else "b", b, device, is_weights=True)
     operand_count = len(arguments.addresses)
+    offsets_layout = None if offsets is None else arguments.add_offsets(offsets, device)
     bias_layout = arguments.add_plain("bias", bias, device)
     product_count = len(arguments.addresses)
     residual_layout = arguments.add_plain("residual", residual, device)
@@ -123,7 +157,8 @@ def _run(
         a_layout,
         b_layout,
         is_linear,
-        input_format,
+        offsets_layout,
+        None if quantize_input is None else format_named("quantize_input", quantize_input),
         bias_layout,
         None if activation is None else one_of("activation", activation, ACTIVATIONS),
         alpha,
@@ -149,10 +184,12 @@ def _run(
         addresses.append(kind.address(out))
     if plans is None:
         return out
-    if plans.has_empty_sums:
+    if plans.zero_count > 0:
         zero = kind.full((), 0)
-        addresses[:operand_count] = [kind.address(zero)]
-        product_count -= operand_count - 1
+        zeros = [kind.address(zero)] * plans.zero_count
+        unused = {"none": 0, "operands": operand_count, "all": product_count}[plans.unused_inputs]
+        addresses[:product_count] = [*addresses[unused:product_count], *zeros]
+        product_count += len(zeros) - unused
     if plans.gate is None:
         plans.product.run(kind, addresses)
     else:

@@ -1,7 +1,7 @@
-"""The graphs behind matmul and linear."""
+"""The graphs behind matmul, linear and grouped_linear."""
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Request(NamedTuple):
     a: Layout | Quantized
     b: Layout | Quantized
     is_linear: bool
+    offsets: Layout | None
     input_format: Format | None
     bias: Layout | None
     activation: str | None
@@ -50,7 +51,19 @@ class Gate(NamedTuple):
 class Plans(NamedTuple):
     product: Plan
     gate: Gate | None
-    has_empty_sums: bool  # K is 0: in place of the operands, the plan takes one float32 zero.
+    # The product's inputs may end with buffers of one float32 zero, and then leave others out.
+    zero_count: int
+    unused_inputs: Literal["none", "operands", "all"]
+
+
+def _check_groups(offsets: Layout, x: Shape, w: Shape, both: str) -> None:
+    if (len(x), len(w)) != (2, 3):
+        raise Error(f"{both}; expected [M, K] and [E, N, K]")
+    if (offsets.dtype, offsets.shape) != ("int32", w[:1]):
+        raise Error(
+            f"offsets has dtype {offsets.dtype} and shape {offsets.shape};"
+            f" expected int32 of shape {w[:1]}, an end row for each expert"
+        )
 
 
 class _Shapes:
@@ -60,7 +73,9 @@ class _Shapes:
         self.names = ("x", "w") if request.is_linear else ("a", "b")
         a, b = request.a, request.b
         both = f"{self.names[0]} has shape {a.shape} and {self.names[1]} has shape {b.shape}"
-        if not a.shape or not b.shape or (request.is_linear and len(b.shape) != 2):
+        if request.offsets is not None:
+            _check_groups(request.offsets, a.shape, b.shape, both)
+        elif not a.shape or not b.shape or (request.is_linear and len(b.shape) != 2):
             expected = "[..., K] and [N, K]" if request.is_linear else "an axis in each"
             raise Error(f"{both}; expected {expected}")
         self._has_rows, self._has_columns = len(a.shape) > 1, len(b.shape) > 1
@@ -69,8 +84,11 @@ class _Shapes:
         b = b.transposed() if request.is_linear else b
         if a.shape[-1] != b.shape[-2]:
             raise Error(f"{both}; expected the same K, not {a.shape[-1]} and {b.shape[-2]}")
+        self._is_grouped = request.offsets is not None
         try:
-            self._batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            self._batch = (
+                () if self._is_grouped else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            )
         except ValueError:
             raise Error(f"{both}; expected leading axes that broadcast") from None
         while len(a.shape) < len(b.shape):
@@ -89,9 +107,14 @@ class _Shapes:
                 )
             self.result = (*self.sums[:-1], self.sums[-1] // 2)
 
+    def bias(self, layout: Layout) -> Layout:
+        if self._is_grouped:
+            return layout.broadcast("bias", (self.b.shape[0], self.b.shape[2])).with_axis(1)
+        return self.as_matrices(layout.broadcast("bias", self.sums))
+
     def as_matrices(self, layout: _AnyLayout) -> _AnyLayout:
         """A layout of the result's rank, with the axes that vector operands dropped put back."""
-        result: Layout | Quantized = layout
+        result: Layout | Quantized = layout.with_axis(0) if self._is_grouped else layout
         if not self._has_rows:
             result = result.with_axis(len(self._batch))
         if not self._has_columns:
@@ -115,22 +138,57 @@ def result_of(request: Request) -> tuple[Format | None, Layout | Quantized]:
     return None, dense(float_type("out_dtype", dtype, ", or a format's name"), shape)
 
 
+def _unused_inputs(request: Request, shapes: _Shapes) -> Literal["none", "operands", "all"]:
+    """A graph has no empty tensors."""
+    if request.offsets is not None and request.offsets.shape == (0,):
+        return "all"
+    return "operands" if shapes.a.shape[-1] == 0 else "none"
+
+
 def _add_sums(
-    recipe: Recipe, request: Request, shapes: _Shapes, bias: Layout | None
-) -> GraphTensor:
-    """alpha * a @ b + bias."""
-    a_name, b_name = shapes.names
-    if shapes.a.shape[-1] == 0:
-        zeros = dense("float32", ()).broadcast("zeros", shapes.sums)
-        sums = recipe.pointwise("identity", recipe.declare("zeros", shapes.as_matrices(zeros)))
-    else:
+    recipe: Recipe, request: Request, shapes: _Shapes, bias_layout: Layout | None
+) -> tuple[GraphTensor, int]:
+    """alpha * a @ b + bias, and how many zeros the graph takes after the inputs that it uses."""
+    unused = _unused_inputs(request, shapes)
+    operands = offsets = bias = None
+    if unused == "none":
+        a_name, b_name = shapes.names
         a = recipe.operand(a_name, shapes.a)
         if (form := request.input_format) is not None:
             a = recipe.requantize(a_name, a, _input_layout(request, form, shapes))
-        sums = recipe.matmul(a, recipe.operand(b_name, shapes.b), exact=request.exact)
+        operands = (a, recipe.operand(b_name, shapes.b))
+    if unused != "all":
+        offsets = request.offsets and recipe.declare("offsets", request.offsets)
+        bias = bias_layout and recipe.declare("bias", bias_layout)
+
+    if operands is None:
+        return _add_bias_alone(recipe, shapes, offsets, bias), 1 if offsets is None else 2
+    fused_bias = bias if offsets is not None and request.alpha == 1 else None
+    sums = recipe.matmul(
+        *operands, exact=request.exact, group_offsets=offsets, group_bias=fused_bias
+    )
     if request.alpha != 1:
         sums = recipe.pointwise("mul", sums, recipe.scalar(float(request.alpha)))
-    return sums if bias is None else recipe.pointwise("add", sums, recipe.declare("bias", bias))
+    if bias is None or fused_bias is not None:
+        return sums, 0
+    if offsets is None:
+        return recipe.pointwise("add", sums, bias), 0
+    return recipe.pointwise("add", sums, _add_bias_alone(recipe, shapes, offsets, bias)), 2
+
+
+def _add_bias_alone(
+    recipe: Recipe, shapes: _Shapes, offsets: GraphTensor | None, bias: GraphTensor | None
+) -> GraphTensor:
+    """Each row's bias. With groups that is a product of zeros: only a matmul knows whose a row is."""
+
+    def zeros(shape: Shape) -> GraphTensor:
+        return recipe.declare("zeros", dense("float32", ()).broadcast("zeros", shape))
+
+    if offsets is None:
+        sums = recipe.pointwise("identity", zeros(shapes.as_matrices(dense("", shapes.sums)).shape))
+        return sums if bias is None else recipe.pointwise("add", sums, bias)
+    a, b = zeros((*shapes.a.shape[:2], 1)), zeros((shapes.b.shape[0], 1, shapes.b.shape[2]))
+    return recipe.matmul(a, b, group_offsets=offsets, group_bias=bias)
 
 
 def _input_layout(request: Request, form: Format, shapes: _Shapes) -> Quantized:
@@ -173,7 +231,7 @@ def plan_matmul(request: Request, out: Layout | Quantized | None) -> Plans | Non
     """None for a result with no elements."""
     shapes = _Shapes(request)
     target = shapes.as_matrices(_checked_out(request, out))
-    bias = request.bias and shapes.as_matrices(request.bias.broadcast("bias", shapes.sums))
+    bias = request.bias and shapes.bias(request.bias)
     residual = request.residual and request.residual.broadcast("residual", shapes.result)
     if not abs(request.alpha) <= float(np.finfo(np.float32).max):
         raise refusal("alpha", request.alpha, "a finite float32")
@@ -181,7 +239,8 @@ def plan_matmul(request: Request, out: Layout | Quantized | None) -> Plans | Non
         return None
 
     first = last = Recipe()
-    values = _add_sums(first, request, shapes, bias)
+    unused = _unused_inputs(request, shapes)
+    values, zero_count = _add_sums(first, request, shapes, bias)
     sums = shapes.as_matrices(dense("float32", shapes.sums))
     distance = 0
     if request.activation in _GATED:
@@ -204,4 +263,4 @@ def plan_matmul(request: Request, out: Layout | Quantized | None) -> Plans | Non
         gate = Gate(
             last.compile(request.device, request.engine), math.prod(sums.shape), 4 * distance
         )
-    return Plans(first.compile(request.device, request.engine), gate, shapes.a.shape[-1] == 0)
+    return Plans(first.compile(request.device, request.engine), gate, zero_count, unused)

@@ -85,9 +85,11 @@ template <>
 struct Kind<MatmulAttributes> {
   using A = MatmulAttributes;
   static constexpr std::string_view kName = "Matmul";
-  static constexpr std::array<Port<A>, 3> kPorts{{
+  static constexpr std::array<Port<A>, 5> kPorts{{
       {"a", Role::kInput, &A::get_a, &A::set_a},
       {"b", Role::kInput, &A::get_b, &A::set_b},
+      {"group_offsets", Role::kOptionalInput, &A::get_group_offsets, &A::set_group_offsets},
+      {"group_bias", Role::kOptionalInput, &A::get_group_bias, &A::set_group_bias},
       {"c", Role::kOutput, &A::get_c, &A::set_c},
   }};
 };

@@ -109,6 +109,9 @@ void fill_type(TensorAttributes& tensor, const DefaultTypes& types) {
   if (tensor.get_data_type() == DataType::NOT_SET) {
     tensor.set_data_type(tensor.get_is_virtual() ? types.intermediate : types.io);
   }
+}
+
+void check_computable(const TensorAttributes& tensor) {
   const DataType type = tensor.get_data_type();
   const bool is_scalar = tensor.get_value().has_value() && bit_width(type) > 0;
   if (type != DataType::NOT_SET && type_info(type).encoding == Encoding::kUnsupported &&
@@ -116,6 +119,11 @@ void fill_type(TensorAttributes& tensor, const DefaultTypes& types) {
     fail(ErrorCode::GRAPH_NOT_SUPPORTED, graph::describe(tensor), " has type ", type,
          ", which the compute type, float, cannot hold");
   }
+}
+
+bool is_group_offsets(const Node& node, const TensorPtr& input) {
+  const auto* matmul = std::get_if<MatmulAttributes>(&node.attributes);
+  return matmul != nullptr && matmul->get_group_offsets() == input;
 }
 
 void check_graph_input(const TensorAttributes& tensor) {
@@ -165,10 +173,14 @@ void validate(Model& model) {
     for (const TensorPtr& input : inputs_of(node)) {
       if (producers.contains(input)) continue;
       fill_type(*input, node.types);
+      if (!is_group_offsets(node, input)) check_computable(*input);
       check_graph_input(*input);
     }
     const std::vector<TensorPtr> outputs = outputs_of(node);
-    for (const TensorPtr& output : outputs) fill_type(*output, node.types);
+    for (const TensorPtr& output : outputs) {
+      fill_type(*output, node.types);
+      check_computable(*output);
+    }
     std::visit(
         [&](auto& attributes) {
           infer(attributes);

@@ -142,9 +142,10 @@ class Matcher {
     for (const Node& node : std::views::reverse(model.nodes)) {
       if (std::ranges::none_of(outputs_of(node), is_needed)) continue;
       nodes.push_back(&node);
-      const bool is_matmul = std::holds_alternative<graph::MatmulAttributes>(node.attributes);
+      const auto* matmul = std::get_if<graph::MatmulAttributes>(&node.attributes);
+      if (matmul != nullptr) read.insert(matmul->get_group_bias());
       for (const TensorPtr& input : inputs_of(node)) {
-        const bool reads_through = is_matmul && absorbed_by_matmul(input) != nullptr;
+        const bool reads_through = matmul != nullptr && absorbed_by_matmul(input) != nullptr;
         for (const TensorPtr& source :
              reads_through ? inputs_of(*producers_.at(input)) : std::vector{input}) {
           read.insert(source);
@@ -263,12 +264,15 @@ class Matcher {
 
   void lower(const graph::MatmulAttributes& node) {
     MatmulProblem problem{shape_of(node.get_c()), node.get_a()->get_dim().back()};
+    if (node.get_group_offsets()) problem.shape.dims[0] = node.get_b()->get_dim()[0];
+    problem.group_ends = view_of(node.get_group_offsets(), 1);
+    problem.bias = view_of(node.get_group_bias(), problem.shape.rank);
     problem.a = matmul_operand(node.get_a(), problem.shape, false);
     problem.b = matmul_operand(node.get_b(), problem.shape, true);
     problem.c = view_of(node.get_c(), problem.shape.rank);
     problem.b_table = table_of(node.get_b(), problem.shape.rank);
     problem.allows_fp8_sums = !node.get_exact() && !precise_.contains(node.get_c());
-    simplify_matmul(problem);
+    if (!problem.is_grouped()) simplify_matmul(problem);
     add(problem);
   }
 

@@ -88,11 +88,17 @@ struct MatmulProblem {
   FoldTable b_table;
   // The caller did not ask for exact sums, and no result keeps more bits of them than BF16 has.
   bool allows_fp8_sums = false;
+  // A grouped problem has one batch axis, along which a and c are constant. Batch g takes only the
+  // rows from group_ends[g - 1] to group_ends[g], and adds bias[g, n]. Later rows become zero.
+  View group_ends;
+  View bias;
 
   BLOCKSCALE_INLINE int64_t m() const { return shape.rows(); }
   BLOCKSCALE_INLINE int64_t n() const { return shape.columns(); }
-  std::array<View*, 8> views() {
-    return {&c, &a.data, &a.scale, &a.global, &b.data, &b.scale, &b.global, &b_table.view};
+  BLOCKSCALE_INLINE bool is_grouped() const { return group_ends.is_present(); }
+  std::array<View*, 10> views() {
+    return {&c,       &a.data,   &a.scale,      &a.global,   &b.data,
+            &b.scale, &b.global, &b_table.view, &group_ends, &bias};
   }
   bool operator==(const MatmulProblem&) const = default;
 };
@@ -106,6 +112,16 @@ inline Shape operand_shape(const MatmulProblem& problem, const Operand& operand,
     if (is_constant_along(operand, axis)) shape.dims[axis] = 1;
   }
   return shape;
+}
+
+// The same products with a and b in each other's place. Not for grouped problems.
+inline MatmulProblem with_operands_swapped(MatmulProblem problem) {
+  const int rows = problem.shape.rank - 2;
+  std::swap(problem.a, problem.b);
+  problem.b_table = {};
+  std::swap(problem.shape.dims[rows], problem.shape.dims[rows + 1]);
+  std::swap(problem.c.stride[rows], problem.c.stride[rows + 1]);
+  return problem;
 }
 
 using Problem = std::variant<DequantizeProblem, QuantizeProblem, GlobalScaleProblem,

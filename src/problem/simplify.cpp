@@ -110,10 +110,7 @@ void simplify_matmul(MatmulProblem& problem) {
   const int rows = shape.rank - 2;
   if (problem.n() > 1 && problem.m() > 1 &&
       std::abs(problem.c.stride[rows]) < std::abs(problem.c.stride[rows + 1])) {
-    std::swap(problem.a, problem.b);
-    problem.b_table = {};
-    std::swap(shape.dims[rows], shape.dims[rows + 1]);
-    std::swap(problem.c.stride[rows], problem.c.stride[rows + 1]);
+    problem = with_operands_swapped(problem);
   }
 }
 

@@ -90,6 +90,11 @@ class MatmulAttributes : public NodeAttributes<MatmulAttributes> {
   BLOCKSCALE_ATTRIBUTE(TensorPtr, c);
   // Forbids routes that accumulate in less than FP32.
   BLOCKSCALE_ATTRIBUTE(bool, exact);
+  // Optional INT32 [E] input, for a [1, M, K] and b [E, K, N]. The rows of a from entry e - 1 up to
+  // entry e meet b[e]. c is [1, M, N], and zero from the last entry on.
+  BLOCKSCALE_ATTRIBUTE(TensorPtr, group_offsets);
+  // Optional input beside group_offsets, which broadcasts to [E, 1, N] and is added to the sums.
+  BLOCKSCALE_ATTRIBUTE(TensorPtr, group_bias);
 };
 
 class PointwiseAttributes : public NodeAttributes<PointwiseAttributes> {

@@ -10,6 +10,7 @@
 #include "base/parallel.hpp"
 #include "blockscale/settings.hpp"
 #include "engines/cpu/tiling.hpp"
+#include "problem/groups.hpp"
 #include "problem/widening.hpp"
 
 namespace blockscale::cpu {
@@ -44,15 +45,16 @@ thread_local ThreadBuffer<float> tile_sums;
 class TileTask {
  public:
   TileTask(const MatmulProblem& problem, const Kernels& kernels, const Tiling& tiling,
-           int64_t batch, int64_t first_row, int64_t first_column)
+           int64_t batch, int64_t first_row, int64_t end_row, int64_t first_column)
       : problem_(problem),
         kernels_(kernels),
         a_(matrix_at(problem.a, problem.shape, batch)),
         b_(matrix_at(problem.b, problem.shape, batch)),
         c_(matrix_at(problem.c, problem.shape, batch)),
+        bias_(matrix_at(problem.bias, problem.shape, batch).row(0)),
         first_row_(first_row),
         first_column_(first_column),
-        rows_(static_cast<int>(std::min<int64_t>(tiling.rows, problem.m() - first_row))),
+        rows_(static_cast<int>(std::min<int64_t>(tiling.rows, end_row - first_row))),
         columns_(static_cast<int>(std::min<int64_t>(tiling.columns, problem.n() - first_column))),
         block_words_(tiling.words),
         sums_pitch_(round_up(columns_, kColumnStep) + kLineWords),
@@ -66,6 +68,7 @@ class TileTask {
     } else if (has_late_globals()) {
       apply_late_globals();
     }
+    if (problem_.bias.is_present()) add_bias();
     for (int row = 0; row < rows_; ++row) {
       kernels_.store(c_.row(first_row_ + row), first_column_, columns_, sums_ + row * sums_pitch_);
     }
@@ -178,6 +181,15 @@ class TileTask {
     }
   }
 
+  void add_bias() {
+    std::array<float, kSpanLength> bias;
+    kernels_.load(bias_, first_column_, columns_, bias.data());
+    for (int row = 0; row < rows_; ++row) {
+      float* sums = sums_ + row * sums_pitch_;
+      for (int column = 0; column < columns_; ++column) sums[column] += bias[column];
+    }
+  }
+
   // Real values for any scales: values[i * step] for i below `count`.
   void load_real(const OperandMatrix& operand, int64_t row, int64_t k, int count, double* values,
                  int64_t step) const {
@@ -218,6 +230,7 @@ class TileTask {
   OperandMatrix a_;
   OperandMatrix b_;
   Matrix c_;
+  Line bias_;
   int64_t first_row_;
   int64_t first_column_;
   int rows_;
@@ -226,6 +239,41 @@ class TileTask {
   int64_t sums_pitch_;
   float* sums_;
 };
+
+// Each group is tiled for its own rows, and the tasks of all groups share the threads.
+void run_groups(const MatmulProblem& problem, const Kernels& kernels) {
+  const std::vector<int64_t> bounds = checked_group_bounds(problem);
+  const int64_t groups = problem.shape.batches();
+  int64_t busy_groups = 0;
+  for (int64_t group = 0; group < groups; ++group) busy_groups += bounds[group + 1] > bounds[group];
+  std::vector<Tiling> tilings(groups);
+  std::vector<int64_t> first_tasks(groups + 1);
+  for (int64_t group = 0; group < groups; ++group) {
+    first_tasks[group + 1] = first_tasks[group];
+    const int64_t rows = bounds[group + 1] - bounds[group];
+    if (rows == 0) continue;
+    const Tiling& tiling = tilings[group] =
+        choose_tiling(busy_groups, rows, problem.n(), problem.k, get_num_threads());
+    first_tasks[group + 1] += ceil_div(rows, tiling.rows) * ceil_div(problem.n(), tiling.columns);
+  }
+  parallel_for(first_tasks.back(), [&](int64_t task) {
+    const int64_t group = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
+    const Tiling& tiling = tilings[group];
+    const int64_t across = ceil_div(problem.n(), tiling.columns);
+    task -= first_tasks[group];
+    TileTask(problem, kernels, tiling, group, bounds[group] + task / across * tiling.rows,
+             bounds[group + 1], task % across * tiling.columns)
+        .run();
+  });
+  const std::array<float, kSpanLength> zeros{};
+  const Matrix c = matrix_at(problem.c, problem.shape, 0);
+  for (int64_t row = bounds.back(); row < problem.m(); ++row) {
+    for (int64_t first = 0; first < problem.n(); first += kSpanLength) {
+      const auto count = static_cast<int>(std::min<int64_t>(kSpanLength, problem.n() - first));
+      kernels.store(c.row(row), first, count, zeros.data());
+    }
+  }
+}
 
 }  // namespace
 
@@ -236,6 +284,10 @@ bool can_use_bf16(const MatmulProblem& problem, const Kernels& kernels) {
 }
 
 void run(const MatmulProblem& problem, const Kernels& kernels) {
+  if (problem.is_grouped()) {
+    run_groups(problem, kernels);
+    return;
+  }
   const int64_t batches = problem.shape.batches();
   const Tiling tiling =
       choose_tiling(batches, problem.m(), problem.n(), problem.k, get_num_threads());
@@ -243,7 +295,7 @@ void run(const MatmulProblem& problem, const Kernels& kernels) {
   const int64_t across = ceil_div(problem.n(), tiling.columns);
   parallel_for(batches * down * across, [&](int64_t task) {
     TileTask(problem, kernels, tiling, task / (down * across), task / across % down * tiling.rows,
-             task % across * tiling.columns)
+             problem.m(), task % across * tiling.columns)
         .run();
   });
 }

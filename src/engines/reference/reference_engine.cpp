@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "format/scale_rules.hpp"
+#include "problem/groups.hpp"
 
 namespace blockscale::reference {
 namespace {
@@ -85,13 +86,24 @@ void run(const PointwiseProblem& p) {
   });
 }
 
+float product_at(const MatmulProblem& p, const Index& at) {
+  const OperandMatrix a = matrix_at(p.a, p.shape, at.batch);
+  const OperandMatrix b = matrix_at(p.b, p.shape, at.batch);
+  double sum = p.bias.is_present() ? load(p.bias, p.shape, at) : 0;
+  for (int64_t k = 0; k < p.k; ++k) sum += a.real_value(at.row, k) * b.real_value(at.column, k);
+  return static_cast<float>(sum);
+}
+
 void run(const MatmulProblem& p) {
-  for_each_index(p.shape, 1, [&](const Index& at) {
-    const OperandMatrix a = matrix_at(p.a, p.shape, at.batch);
-    const OperandMatrix b = matrix_at(p.b, p.shape, at.batch);
-    double sum = 0;
-    for (int64_t k = 0; k < p.k; ++k) sum += a.real_value(at.row, k) * b.real_value(at.column, k);
-    store(p.c, p.shape, at, static_cast<float>(sum));
+  if (!p.is_grouped()) {
+    for_each_index(p.shape, 1,
+                   [&](const Index& at) { store(p.c, p.shape, at, product_at(p, at)); });
+    return;
+  }
+  const std::vector<int64_t> bounds = checked_group_bounds(p);
+  for_each_index({2, {p.m(), p.n()}}, 1, [&](const Index& at) {
+    const int64_t group = std::ranges::upper_bound(bounds, at.row) - bounds.begin() - 1;
+    store(p.c, p.shape, at, at.row < bounds.back() ? product_at(p, {group, at.row, at.column}) : 0);
   });
 }
 

@@ -203,6 +203,7 @@ class Route {
 
 std::string why_not(const MatmulProblem& problem, const DeviceInfo& device) {
   if (device.compute_capability != kHopper) return "the fold needs compute capability 9.0";
+  if (problem.is_grouped()) return "the fold takes no groups";
   if (!problem.allows_fp8_sums) return "the result needs FP32 sums";
   if (!can_fold(problem.a, problem.shape) || !can_fold(problem.b, problem.shape) ||
       problem.k % kFoldBlock != 0) {

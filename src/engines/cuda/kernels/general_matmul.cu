@@ -1,6 +1,7 @@
 // Matmul for any types, layouts and scale bytes. FP64 holds every scaled value and product, so
 // nothing here needs a range check.
 #include "engines/cuda/kernels/chunk.cuh"
+#include "problem/groups.hpp"
 #include "problem/widening.hpp"
 
 namespace blockscale::cuda {
@@ -51,15 +52,18 @@ __device__ bool is_unfit(const UnfitRows& unfit, const Shape& shape, int64_t bat
   return unfit.tiles.base[matrix_at(unfit.tiles, shape, batch).row(row).origin] != 0;
 }
 
+// The batch after the last has no products, and stands for the rows that no group takes.
 __device__ __forceinline__ void multiply_tile(const MatmulProblem& p, int bits, int64_t batch,
-                                              int64_t first_row, int64_t first_column) {
+                                              int64_t first_row, int64_t end_row,
+                                              int64_t first_column) {
   __shared__ SharedTile a;
   __shared__ SharedTile b;
   const int down = static_cast<int>(threadIdx.x) / kSide;
   const int across = static_cast<int>(threadIdx.x) % kSide;
   std::array<std::array<double, kEach>, kEach> sums{};
-  for (int64_t first_k = 0; first_k < p.k; first_k += kDepth) {
-    load_tile(p.a, p.shape, batch, first_row, p.m(), first_k, p.k, a);
+  const bool has_products = batch < p.shape.batches();
+  for (int64_t first_k = 0; has_products && first_k < p.k; first_k += kDepth) {
+    load_tile(p.a, p.shape, batch, first_row, end_row, first_k, p.k, a);
     load_tile(p.b, p.shape, batch, first_column, p.n(), first_k, p.k, b);
     __syncthreads();
 #pragma unroll 4
@@ -73,14 +77,16 @@ __device__ __forceinline__ void multiply_tile(const MatmulProblem& p, int bits, 
     __syncthreads();
   }
   const Matrix c = matrix_at(p.c, p.shape, batch);
+  const Line bias = matrix_at(p.bias, p.shape, batch).row(0);
   const TypeInfo type = type_info(c.type);
 #pragma unroll
   for (int at = 0; at < kEach * kEach; ++at) {
     const int64_t row = first_row + (down + at / kEach * kSide);
     const int64_t column = first_column + (across + at % kEach * kSide);
-    if (row >= p.m() || column >= p.n()) continue;
+    if (row >= end_row || column >= p.n()) continue;
+    const float added = has_products && p.bias.is_present() ? bias.load(column) : 0;
     store_whole_code(c.base, c.origin + row * c.down.stride + column * c.across.stride, bits,
-                     encode(type, static_cast<float>(sums[at / kEach][at % kEach])));
+                     encode(type, static_cast<float>(sums[at / kEach][at % kEach] + added)));
   }
 }
 
@@ -98,7 +104,24 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int64_t column = (tile + tile / across) % across * kTile;
     if (repairs && !is_unfit(a, p.shape, batch, row) && !is_unfit(b, p.shape, batch, column))
       continue;
-    multiply_tile(p, bits, batch, row, column);
+    multiply_tile(p, bits, batch, row, p.m(), column);
+  }
+}
+
+// Thread blocks take the tiles of all groups in turn.
+__global__ void __launch_bounds__(kThreads, 2)
+    general_grouped_matmul(const __grid_constant__ MatmulProblem p, int bits) {
+  const int64_t across = ceil_div(p.n(), kTile);
+  int64_t tile = blockIdx.x;
+  for (int64_t group = 0, begin = 0; begin < p.m(); ++group) {
+    const int64_t end = group < p.shape.batches()
+                            ? clamped_group_end(stored_group_end(p, group), begin, p.m())
+                            : p.m();
+    const int64_t tiles = ceil_div(end - begin, kTile) * across;
+    for (; tile < tiles; tile += gridDim.x)
+      multiply_tile(p, bits, group, begin + tile / across * kTile, end, tile % across * kTile);
+    tile -= tiles;
+    begin = end;
   }
 }
 
@@ -109,6 +132,13 @@ int64_t tile_count(const MatmulProblem& p) {
 }  // namespace
 
 void launch_general_matmul(const MatmulProblem& problem, int bits, cudaStream_t stream) {
+  if (problem.is_grouped()) {
+    const int64_t down =
+        ceil_div(problem.m(), kTile) + std::min(problem.m(), problem.shape.batches());
+    launch_blocks(general_grouped_matmul, down * ceil_div(problem.n(), kTile), stream, problem,
+                  bits);
+    return;
+  }
   launch_blocks(general_matmul, tile_count(problem), stream, problem, bits, UnfitRows{},
                 UnfitRows{});
 }
