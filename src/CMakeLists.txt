@@ -10,6 +10,8 @@ add_library(blockscale_objects OBJECT
   engines/cpu/matmul.cpp
   engines/cpu/tiling.cpp
   engines/cuda/fold/schedule.cpp
+  engines/cuda/fused/tiling.cpp
+  engines/cuda/route_choice.cpp
   engines/engines.cpp
   engines/reference/reference_engine.cpp
   format/names.cpp
@@ -54,12 +56,16 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/cuda_engine.cpp
     engines/cuda/driver.cpp
     engines/cuda/fold/route.cpp
-    engines/cuda/fold/tensor_map.cpp
+    engines/cuda/fused/finish.cu
+    engines/cuda/fused/portable_product.cu
+    engines/cuda/fused/route.cpp
+    engines/cuda/fused/token_copy.cu
     engines/cuda/kernels/elementwise.cu
     engines/cuda/kernels/general_matmul.cu
     engines/cuda/kernels/quantize.cu
     engines/cuda/kernels/widen.cu
     engines/cuda/staged_output.cpp
+    engines/cuda/tensor_map.cpp
     engines/cuda/widened_route.cpp
     engines/lt/gemm.cpp
     engines/lt/library.cpp
@@ -69,7 +75,8 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/fold/fold_tokens.cu
     engines/cuda/fold/fold_weights.cu
     engines/cuda/fold/product.cu
-    engines/cuda/fold/repack.cu)
+    engines/cuda/fold/repack.cu
+    engines/cuda/fused/wgmma_product.cu)
   set_target_properties(blockscale_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(blockscale_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include .)
   target_compile_options(blockscale_hopper PRIVATE ${cuda_options})

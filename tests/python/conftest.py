@@ -105,6 +105,18 @@ def gpu(monkeypatch):
 
 
 @pytest.fixture
+def prefer_route(monkeypatch):
+    """A function that names the GPU route to try first."""
+
+    def prefer(name):
+        monkeypatch.setenv("BLOCKSCALE_CUDA_ROUTE", name)
+        forget_plans()
+
+    yield prefer
+    forget_plans()
+
+
+@pytest.fixture
 def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 

@@ -15,9 +15,10 @@ FOLDED = ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"]
 
 
 @pytest.fixture
-def hopper(gpu):
+def hopper(gpu, prefer_route):
     if pytest.importorskip("torch").cuda.get_device_capability() != (9, 0):
         pytest.skip("needs compute capability 9.0")
+    prefer_route("fold")
     return gpu
 
 

@@ -1,8 +1,13 @@
 // Chooses the route for each problem.
 #include "engines/cuda/cuda_engine.hpp"
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "base/failure.hpp"
 #include "engines/cuda/fold/route.hpp"
+#include "engines/cuda/fused/route.hpp"
+#include "engines/cuda/route_choice.hpp"
 #include "engines/cuda/staged_output.hpp"
 #include "engines/cuda/widened_route.hpp"
 
@@ -41,6 +46,37 @@ Step general_step(const GlobalScaleProblem& p) {
           }};
 }
 
+constexpr std::string_view kPortable = "fused_portable";
+
+// The route that BLOCKSCALE_CUDA_ROUTE wants tried first, if any.
+std::string_view route_setting() {
+  const std::vector<std::string_view> names{"fold", "fused", kPortable, "widened"};
+  const char* setting = std::getenv("BLOCKSCALE_CUDA_ROUTE");
+  if (setting == nullptr || *setting == '\0') return "";
+  const auto found = std::ranges::find(names, setting);
+  if (found == names.end())
+    fail_invalid("BLOCKSCALE_CUDA_ROUTE is '", setting, "'; expected one of ", names);
+  return *found;
+}
+
+std::string_view name_of(RouteKind route) {
+  return route == RouteKind::kFold ? "fold" : (route == RouteKind::kWidened ? "widened" : "fused");
+}
+
+Answer plan_route(RouteKind route, const MatmulProblem& problem, const DeviceInfo& device,
+                  bool uses_wgmma) {
+  switch (route) {
+    case RouteKind::kFold:
+      return fold::plan(problem, device);
+    case RouteKind::kFused:
+      return fused::plan(problem, device, uses_wgmma);
+    case RouteKind::kFusedSwapped:
+      return fused::plan(with_operands_swapped(problem), device, uses_wgmma);
+    default:
+      return plan_widened(problem, device);
+  }
+}
+
 }  // namespace
 
 Answer plan_general(const Problem& problem, const Device& device) {
@@ -53,14 +89,20 @@ Answer plan(const Problem& problem, const Device& device) {
   const auto* matmul = std::get_if<MatmulProblem>(&problem);
   if (device.kind != DeviceKind::CUDA || matmul == nullptr) return plan_general(problem, device);
   const DeviceInfo info = device_info(device.index);
-  Answer answer = fold::plan(*matmul, info);
-  if (std::holds_alternative<Declined>(answer)) answer = plan_widened(*matmul, info);
-  if (const auto* declined = std::get_if<Declined>(&answer)) {
-    Step step = general_step(*matmul);
-    step.route += concat(" (", declined->reason, ")");
-    return step;
+  const std::string_view setting = route_setting();
+  std::vector<RouteKind> routes = rank_routes(*matmul, info);
+  std::ranges::stable_partition(
+      routes, [&](RouteKind route) { return setting.starts_with(name_of(route)); });
+  const bool uses_wgmma = info.compute_capability == kHopper && setting != kPortable;
+  std::string reason;
+  for (const RouteKind route : routes) {
+    Answer answer = plan_route(route, *matmul, info, uses_wgmma);
+    if (std::holds_alternative<Step>(answer)) return answer;
+    reason = std::get<Declined>(answer).reason;
   }
-  return answer;
+  Step step = general_step(*matmul);
+  step.route += concat(" (", reason, ")");
+  return step;
 }
 
 }  // namespace blockscale::cuda

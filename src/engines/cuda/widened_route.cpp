@@ -264,7 +264,6 @@ class WidenedRoute {
 }  // namespace
 
 Answer plan_widened(const MatmulProblem& problem, const DeviceInfo& device) {
-  if (problem.is_grouped()) return Declined{"cuBLASLt takes no groups"};
   if (!lt::library().failure.empty()) return Declined{lt::library().failure};
   try {
     const auto route = std::make_shared<const WidenedRoute>(problem, device);

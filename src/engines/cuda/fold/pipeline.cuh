@@ -4,7 +4,7 @@
 
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/fold/proof.hpp"
-#include "engines/cuda/fold/wgmma.cuh"
+#include "engines/cuda/kernels/wgmma.cuh"
 
 namespace blockscale::cuda::fold {
 
@@ -76,6 +76,10 @@ struct Cursor {
     return {wraps ? 0 : slot + count, parity ^ wraps};
   }
 };
+
+BLOCKSCALE_DEVICE void sync_warpgroup(int warpgroup) { sync_threads<128>(1 + warpgroup); }
+BLOCKSCALE_DEVICE void sync_scouts() { sync_threads<32 * kScoutWarps>(3); }
+BLOCKSCALE_DEVICE void sync_summers() { sync_threads<32 * kSummingWarps>(4); }
 
 BLOCKSCALE_DEVICE int cluster_index() { return static_cast<int>(blockIdx.x / kClusterSize); }
 BLOCKSCALE_DEVICE int block_in_cluster() { return static_cast<int>(blockIdx.x % kClusterSize); }

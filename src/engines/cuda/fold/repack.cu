@@ -1,7 +1,7 @@
 // Brings codes into rows that are contiguous along K, which FP8 tensor cores need.
-#include "engines/cuda/fold/hopper.cuh"
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/kernels/chunk.cuh"
+#include "engines/cuda/kernels/ptx.cuh"
 
 namespace blockscale::cuda::fold {
 namespace {

@@ -6,13 +6,12 @@
 #include "engines/cuda/cuda_engine.hpp"
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/fold/proof.hpp"
-#include "engines/cuda/fold/tensor_map.hpp"
+#include "engines/cuda/tensor_map.hpp"
 
 namespace blockscale::cuda {
 namespace fold {
 namespace {
 
-constexpr int kHopper = 90;
 // The kernels count rows, tiles and stages in 32 bits.
 constexpr int64_t kMostRows = int64_t{1} << 30;
 constexpr int64_t kMostDepth = int64_t{1} << 24;
@@ -203,7 +202,6 @@ class Route {
 
 std::string why_not(const MatmulProblem& problem, const DeviceInfo& device) {
   if (device.compute_capability != kHopper) return "the fold needs compute capability 9.0";
-  if (problem.is_grouped()) return "the fold takes no groups";
   if (!problem.allows_fp8_sums) return "the result needs FP32 sums";
   if (!can_fold(problem.a, problem.shape) || !can_fold(problem.b, problem.shape) ||
       problem.k % kFoldBlock != 0) {
@@ -235,8 +233,8 @@ Answer plan(const MatmulProblem& problem, const DeviceInfo& device) {
 }  // namespace fold
 
 bool uses_fold_table(int device, DataType element, int64_t rows, int64_t k) {
-  return device_info(device).compute_capability == fold::kHopper &&
-         fold::is_stored_as_is(element) && rows <= fold::kMostRows && k <= fold::kMostDepth;
+  return device_info(device).compute_capability == kHopper && fold::is_stored_as_is(element) &&
+         rows <= fold::kMostRows && k <= fold::kMostDepth;
 }
 
 void fold_weights(DataType element, int64_t rows, int64_t k, void* data, void* scales, void* table,

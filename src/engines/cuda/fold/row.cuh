@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "engines/cuda/fold/hopper.cuh"
+#include "engines/cuda/fold/fp8.cuh"
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/fold/proof.hpp"
 

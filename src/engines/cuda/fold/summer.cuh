@@ -1,6 +1,7 @@
 // A summing warpgroup: 64 weights, held in registers, times a tile's tokens in shared memory.
 #pragma once
 
+#include "engines/cuda/fold/fp8.cuh"
 #include "engines/cuda/fold/pipeline.cuh"
 
 namespace blockscale::cuda::fold {

@@ -7,6 +7,7 @@
 
 #include "engines/cuda/driver.hpp"
 #include "engines/cuda/kernels/launchers.hpp"
+#include "problem/widening.hpp"
 
 namespace blockscale::cuda {
 
@@ -117,6 +118,30 @@ __device__ __forceinline__ Chunk load_chunk(const Line& line, int64_t first, int
   if (!visit_type<BFLOAT16, FLOAT, HALF, FP8_E4M3, FP4_E2M1>(
           line.type, [&]<DataType kType>() { decode_all(type_info(kType)); })) {
     decode_all(info);
+  }
+  return values;
+}
+
+// Its data, scale or global scale, for loops that stay rolled.
+__device__ __forceinline__ const View& view_of(const Operand& operand, int part) {
+  return part == 0 ? operand.data : (part == 1 ? operand.scale : operand.global);
+}
+
+// Real values, but for the late part of a global scale that is deferred. See checked_product().
+__device__ __forceinline__ Chunk widened_chunk(const OperandMatrix& source, bool defers,
+                                               int64_t row, int64_t first, int count,
+                                               uint32_t& unfit) {
+  Chunk values = load_chunk(source.data.row(row), first, count);
+#pragma unroll 1
+  for (int part = 0; part < (source.global.type == DataType::NOT_SET ? 1 : 2); ++part) {
+    const Chunk factors =
+        load_chunk((part == 0 ? source.scale : source.global).row(row), first, count);
+    const bool splits = part == 1 && defers;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      values[i] =
+          checked_product(values[i], splits ? split_global(factors[i]).early : factors[i], unfit);
+    }
   }
   return values;
 }

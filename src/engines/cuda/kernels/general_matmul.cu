@@ -34,7 +34,7 @@ __device__ __noinline__ void load_tile(const Operand& operand, const Shape& shap
   for (int i = 0; i < kChunk; ++i) values[i] = 1;
 #pragma unroll 1
   for (int part = 0; part < 3 && count > 0; ++part) {
-    const View& view = part == 0 ? operand.data : (part == 1 ? operand.scale : operand.global);
+    const View& view = view_of(operand, part);
     if (!view.is_present()) continue;
     const Matrix matrix = matrix_at(view, shape, batch);
     const Chunk factors =

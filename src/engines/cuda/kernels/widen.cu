@@ -48,19 +48,8 @@ __global__ void __launch_bounds__(kThreads)
     Chunk values{};
     uint32_t unfit = 0;
     if (!is_padding) {
-      values = load_chunk(sheet.source.data.row(piece.row), piece.first, count);
-#pragma unroll 1
-      for (int part = 0; part < (job.source.global.is_present() ? 2 : 1); ++part) {
-        const Chunk factors =
-            load_chunk((part == 0 ? sheet.source.scale : sheet.source.global).row(piece.row),
-                       piece.first, count);
-        const bool splits = part == 1 && defers_global(job.source, job.shape);
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) {
-          values[i] = checked_product(values[i],
-                                      splits ? split_global(factors[i]).early : factors[i], unfit);
-        }
-      }
+      values = widened_chunk(sheet.source, defers_global(job.source, job.shape), piece.row,
+                             piece.first, count, unfit);
     }
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) values[i] = i < count ? values[i] : 0;

@@ -1,9 +1,7 @@
-// Hopper's instructions under plain names. Shared memory goes by its 32-bit addresses.
+// PTX instructions under plain names; most need Hopper. Shared memory goes by its 32-bit addresses.
 #pragma once
 
 #include <cuda.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
 
 #include <array>
 
@@ -12,7 +10,13 @@
 
 #define BLOCKSCALE_DEVICE __device__ __forceinline__
 
-namespace blockscale::cuda::fold {
+namespace blockscale::cuda {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr bool kIsHopperOrLater = false;
+#else
+constexpr bool kIsHopperOrLater = true;
+#endif
 
 constexpr unsigned kWholeWarp = 0xffffffffU;
 
@@ -20,11 +24,15 @@ constexpr unsigned kWholeWarp = 0xffffffffU;
 // it keep loop counts and addresses in uniform registers.
 BLOCKSCALE_DEVICE uint32_t uniform(uint32_t bits) { return __reduce_or_sync(kWholeWarp, bits); }
 
-// The kernel may start while the one before it ends, so it calls follow_previous_kernel() before
-// it touches global memory.
+// The same value. The assembler keeps it in a register, and works nothing out from it ahead of
+// time.
+BLOCKSCALE_DEVICE uint32_t opaque(uint32_t value) { return __shfl_xor_sync(kWholeWarp, value, 0); }
+
+// A kernel that overlaps may start while the one before it runs. It must have been built for
+// compute capability 9.0 or later, and waits for that one before it touches global memory.
 template <class... Parameters, class... Arguments>
-void launch_overlapped(void (*kernel)(Parameters...), int64_t blocks, int threads,
-                       size_t shared_bytes, cudaStream_t stream, const Arguments&... arguments) {
+void launch_kernel(void (*kernel)(Parameters...), bool overlaps, int64_t blocks, int threads,
+                   size_t shared_bytes, cudaStream_t stream, const Arguments&... arguments) {
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{static_cast<unsigned>(blocks),
@@ -32,39 +40,37 @@ void launch_overlapped(void (*kernel)(Parameters...), int64_t blocks, int thread
                                   shared_bytes,
                                   stream,
                                   &overlap,
-                                  1};
+                                  overlaps ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 
+template <class Kernel, class... Arguments>
+void launch_overlapped(Kernel kernel, const Arguments&... arguments) {
+  launch_kernel(kernel, true, arguments...);
+}
+
+// Kernels share a multiprocessor only if they divide its memory alike.
+template <class Kernel>
+void prefer_shared_memory(Kernel kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "configure a kernel");
+}
+
+BLOCKSCALE_DEVICE void wait_for_previous_kernel() {
+  if constexpr (kIsHopperOrLater) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+BLOCKSCALE_DEVICE void admit_next_kernel() {
+  if constexpr (kIsHopperOrLater) asm volatile("griddepcontrol.launch_dependents;");
+}
+
 BLOCKSCALE_DEVICE void follow_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  wait_for_previous_kernel();
+  admit_next_kernel();
 }
 
-// Four FP8 codes times a power of two that FP16 holds, or zero; to nearest even.
-template <DataType kType>
-BLOCKSCALE_DEVICE uint32_t scale_codes(uint32_t word, uint32_t factor) {
-#define BLOCKSCALE_SCALE_CODES(type)                                               \
-  asm("{ .reg .b16 low, high; .reg .b32 first, second; mov.b32 {low, high}, %0;\n" \
-      "cvt.rn.f16x2." type " first, low; cvt.rn.f16x2." type                       \
-      " second, high;\n"                                                           \
-      "mul.rn.f16x2 first, first, %1; mul.rn.f16x2 second, second, %1;\n"          \
-      "cvt.rn.satfinite." type ".f16x2 low, first; cvt.rn.satfinite." type         \
-      ".f16x2 high, second;\n"                                                     \
-      "mov.b32 %0, {low, high}; }"                                                 \
-      : "+r"(word)                                                                 \
-      : "r"(factor))
-  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare assembly text.
-  if constexpr (kType == DataType::FP8_E5M2) {
-    BLOCKSCALE_SCALE_CODES("e5m2x2");
-  } else {
-    BLOCKSCALE_SCALE_CODES("e4m3x2");
-  }
-#undef BLOCKSCALE_SCALE_CODES
-  return word;
-}
-
-// __byte_perm for selectors whose nibbles are known to be below 8, without its masking.
+// __byte_perm without its masking: a selector from 8 up spreads its byte's top bit.
 BLOCKSCALE_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t result = 0;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
@@ -77,25 +83,10 @@ BLOCKSCALE_DEVICE uint32_t round_to_bf16(float low, float high) {
   return pair;
 }
 
-// The first or second two of four FP8 codes, as BF16.
-template <DataType kType>
-BLOCKSCALE_DEVICE uint32_t widen_pair(uint32_t word, int pair) {
-  const float2 values = __half22float2(__nv_cvt_fp8x2_to_halfraw2(
-      word >> (16 * pair), kType == DataType::FP8_E5M2 ? __NV_E5M2 : __NV_E4M3));
-  return round_to_bf16(values.x, values.y);
-}
-
 BLOCKSCALE_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   uint32_t pair = 0;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
   return pair;
-}
-
-// 2^-shift twice, as FP16. It is zero from a shift of 25.
-BLOCKSCALE_DEVICE uint32_t shift_factor(int shift) {
-  const __half2_raw factor = __float2half2_rn(float_of((127 - min(shift, 64)) << 23));
-  // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): assembly sets both halves.
-  return factor.x | uint32_t{factor.y} << 16;
 }
 
 BLOCKSCALE_DEVICE uint32_t shared_address(const void* pointer) {
@@ -106,13 +97,11 @@ BLOCKSCALE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Among the 128 threads of a warpgroup.
-BLOCKSCALE_DEVICE void sync_warpgroup(int warpgroup) {
-  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+// Among the kCount threads that use this barrier. Number 0 is the whole thread block's.
+template <int kCount>
+BLOCKSCALE_DEVICE void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
 }
-
-BLOCKSCALE_DEVICE void sync_summers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
-BLOCKSCALE_DEVICE void sync_scouts() { asm volatile("bar.sync 3, 96;" ::: "memory"); }
 
 // True in one lane of a warp that is all here.
 BLOCKSCALE_DEVICE bool is_chosen_lane() {
@@ -126,12 +115,17 @@ struct Barrier {
   uint64_t state;
 
   BLOCKSCALE_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(arrivals));
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+    if constexpr (kIsHopperOrLater)
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   BLOCKSCALE_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Once the thread's earlier copy_async() calls have landed.
+  BLOCKSCALE_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
   BLOCKSCALE_DEVICE void arrive_expecting(uint32_t bytes) {
     asm volatile(
@@ -149,17 +143,50 @@ struct Barrier {
         : "memory");
   }
   BLOCKSCALE_DEVICE void wait(uint32_t parity) {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(shared_address(this)),
-        "r"(parity)
-        : "memory");
+#define BLOCKSCALE_WAIT(how)                                      \
+  asm volatile("{ .reg .pred done; again: mbarrier." how          \
+               ".parity.shared.b64 done, [%0], %1;\n"             \
+               "@!done bra again; }" ::"r"(shared_address(this)), \
+               "r"(parity)                                        \
+               : "memory")
+    // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare assembly text.
+    if constexpr (kIsHopperOrLater) {
+      BLOCKSCALE_WAIT("try_wait");
+    } else {
+      BLOCKSCALE_WAIT("test_wait");
+    }
+#undef BLOCKSCALE_WAIT
   }
 };
 
 BLOCKSCALE_DEVICE void prefetch(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
 }
+
+BLOCKSCALE_DEVICE void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+BLOCKSCALE_DEVICE void prefetch_box(const CUtensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+               "r"(column), "r"(row));
+}
+
+// Copies `count` of kBytes bytes, and zeroes the others.
+template <int kBytes>
+BLOCKSCALE_DEVICE void copy_async(uint32_t to, const void* from, int count) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(count)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
+                 "r"(count), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+BLOCKSCALE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 BLOCKSCALE_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -169,6 +196,12 @@ BLOCKSCALE_DEVICE void prefetch_map(const CUtensorMap& map) {
 BLOCKSCALE_DEVICE uint64_t evict_first_policy() {
   uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+BLOCKSCALE_DEVICE uint64_t ordinary_policy() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
 
@@ -233,10 +266,29 @@ BLOCKSCALE_DEVICE Fragment load_matrices(uint32_t row) {
   return f;
 }
 
+// d (16 x 8) += a (16 x 16) times b (8 x 16), on the tensor cores of any GPU.
+template <DataType kType>
+BLOCKSCALE_DEVICE void multiply_in_warp(float* d, const Fragment& a, uint32_t b_low,
+                                        uint32_t b_high) {
+#define BLOCKSCALE_MMA(type)                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare assembly text.
+  if constexpr (kType == DataType::HALF) {
+    BLOCKSCALE_MMA("f16");
+  } else {
+    BLOCKSCALE_MMA("bf16");
+  }
+#undef BLOCKSCALE_MMA
+}
+
 BLOCKSCALE_DEVICE void store_matrices_transposed(uint32_t row, const Fragment& f) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3])
                : "memory");
 }
 
-}  // namespace blockscale::cuda::fold
+}  // namespace blockscale::cuda

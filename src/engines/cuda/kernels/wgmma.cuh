@@ -1,9 +1,9 @@
-// The warpgroup's asynchronous FP8 product, with its left operand in registers.
+// The warpgroup's asynchronous product, with its left operand in registers.
 #pragma once
 
-#include "engines/cuda/fold/hopper.cuh"
+#include "engines/cuda/kernels/ptx.cuh"
 
-namespace blockscale::cuda::fold {
+namespace blockscale::cuda {
 
 // A thread's part of 64 x 128 sums: for each 8 columns, two of its first row and two of its second.
 using Sums = std::array<float, 64>;
@@ -49,33 +49,40 @@ BLOCKSCALE_DEVICE void finish_products(std::array<float, kCount>& sums) {
   "+f"(d[(at) + 4]), "+f"(d[(at) + 5]), "+f"(d[(at) + 6]), "+f"(d[(at) + 7])
 #define BLOCKSCALE_32_SUMS(at) \
   BLOCKSCALE_8_SUMS(at), BLOCKSCALE_8_SUMS((at) + 8), BLOCKSCALE_8_SUMS((at) + 16), BLOCKSCALE_8_SUMS((at) + 24)
-#define BLOCKSCALE_FIRST_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define BLOCKSCALE_WGMMA(a_type, b_type, types, transposes) \
-  if constexpr (kA == DataType::a_type && kB == DataType::b_type) \
+#define BLOCKSCALE_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define BLOCKSCALE_SUMS_32 BLOCKSCALE_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define BLOCKSCALE_SUMS_48 BLOCKSCALE_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define BLOCKSCALE_SUMS_64 BLOCKSCALE_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define BLOCKSCALE_SUMS_80 BLOCKSCALE_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define BLOCKSCALE_SUMS_96 BLOCKSCALE_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define BLOCKSCALE_SUMS_112 BLOCKSCALE_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define BLOCKSCALE_SUMS_128 BLOCKSCALE_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define BLOCKSCALE_WIDTH(width, types, transposes) \
+  if constexpr (kWidth == (width)) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %69, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n128" types " {" BLOCKSCALE_FIRST_32 ", " \
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, " \
+      "wgmma.mma_async.sync.aligned.m64n" #width types " {" BLOCKSCALE_SUMS_##width "}, " \
       "{%64, %65, %66, %67}, %68, adds, 1, 1" transposes "; }" \
       : BLOCKSCALE_32_SUMS(0), BLOCKSCALE_32_SUMS(32) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
+#define BLOCKSCALE_WGMMA(a_type, b_type, ...) \
+  if constexpr (kA == DataType::a_type && kB == DataType::b_type) { \
+    BLOCKSCALE_WIDTH(16, __VA_ARGS__) BLOCKSCALE_WIDTH(32, __VA_ARGS__) \
+    BLOCKSCALE_WIDTH(48, __VA_ARGS__) BLOCKSCALE_WIDTH(64, __VA_ARGS__) \
+    BLOCKSCALE_WIDTH(80, __VA_ARGS__) BLOCKSCALE_WIDTH(96, __VA_ARGS__) \
+    BLOCKSCALE_WIDTH(112, __VA_ARGS__) BLOCKSCALE_WIDTH(128, __VA_ARGS__) \
+  }
 // clang-format on
 
-// d = or += a (64 rows of 32 bytes, in registers) times b (128 such rows, in shared memory).
-template <DataType kA, DataType kB>
+// d = or += a (64 rows of 32 bytes, in registers) times b (kWidth such rows, in shared memory).
+template <DataType kA, DataType kB, int kWidth = 128>
 BLOCKSCALE_DEVICE void multiply(Sums& d, const Fragment& a, uint64_t b, uint32_t adds) {
+  static_assert(kWidth % 16 == 0 && kWidth <= 128);
   BLOCKSCALE_WGMMA(FP8_E4M3, FP8_E4M3, "k32.f32.e4m3.e4m3", "")
   BLOCKSCALE_WGMMA(FP8_E4M3, FP8_E5M2, "k32.f32.e4m3.e5m2", "")
   BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E4M3, "k32.f32.e5m2.e4m3", "")
   BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E5M2, "k32.f32.e5m2.e5m2", "")
   BLOCKSCALE_WGMMA(BFLOAT16, BFLOAT16, "k16.f32.bf16.bf16", ", 0")
+  BLOCKSCALE_WGMMA(HALF, HALF, "k16.f32.f16.f16", ", 0")
 }
 
-#undef BLOCKSCALE_WGMMA
-#undef BLOCKSCALE_FIRST_32
-#undef BLOCKSCALE_32_SUMS
-#undef BLOCKSCALE_8_SUMS
-
-}  // namespace blockscale::cuda::fold
+}  // namespace blockscale::cuda

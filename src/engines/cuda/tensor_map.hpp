@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-namespace blockscale::cuda::fold {
+namespace blockscale::cuda {
 
 struct MapAxis {
   int64_t extent;
@@ -17,4 +17,4 @@ struct MapAxis {
 // of 64 or 128 bytes, are swizzled.
 CUtensorMap make_tensor_map(void* base, int element_bytes, std::initializer_list<MapAxis> axes);
 
-}  // namespace blockscale::cuda::fold
+}  // namespace blockscale::cuda

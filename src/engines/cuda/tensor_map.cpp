@@ -1,11 +1,11 @@
-#include "engines/cuda/fold/tensor_map.hpp"
+#include "engines/cuda/tensor_map.hpp"
 
 #include <array>
 
 #include "base/failure.hpp"
 #include "engines/cuda/driver.hpp"
 
-namespace blockscale::cuda::fold {
+namespace blockscale::cuda {
 namespace {
 
 // Through the runtime, so that nothing links to the driver's library.
@@ -46,4 +46,4 @@ CUtensorMap make_tensor_map(void* base, int element_bytes, std::initializer_list
   return map;
 }
 
-}  // namespace blockscale::cuda::fold
+}  // namespace blockscale::cuda

@@ -1,0 +1,9 @@
+#include "engines/cuda/fused/product.cuh"
+
+namespace blockscale::cuda::fused {
+
+ProductKernel portable_product(DataType weights, DataType tokens) {
+  return product_for<Flavour::kPortable>(weights, tokens);
+}
+
+}  // namespace blockscale::cuda::fused

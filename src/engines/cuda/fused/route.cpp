@@ -1,0 +1,219 @@
+#include "engines/cuda/fused/route.hpp"
+
+#include <bit>
+#include <memory>
+
+#include "engines/cuda/fused/launchers.hpp"
+#include "engines/cuda/tensor_map.hpp"
+#include "problem/widening.hpp"
+
+namespace blockscale::cuda::fused {
+namespace {
+
+constexpr int kAlignment = 16;
+// The kernels count rows, tiles and stages in 32 bits.
+constexpr int64_t kMostRows = int64_t{1} << 27;
+constexpr int64_t kMostDepth = int64_t{1} << 23;
+
+int env(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value ? std::atoi(value) : otherwise;
+}
+
+// Whether each row is contiguous along K, and starts on a multiple of 16 bytes.
+bool has_aligned_rows(const View& view, const Shape& shape) {
+  for (int axis = 0; axis < shape.rank - 1; ++axis) {
+    if (view.stride[axis] < 0 || view.stride[axis] * bit_width(view.type) % (8 * kAlignment) != 0)
+      return false;
+  }
+  return view.slot >= 0 && view.alignment >= kAlignment && view.stride[shape.rank - 1] == 1 &&
+         (shape.rows() == 1 || view.stride[shape.rank - 2] > 0);
+}
+
+// In elements. A single row has none of its own.
+int64_t pitch_of(const View& view, const Shape& shape) {
+  return shape.rows() > 1 ? view.stride[shape.rank - 2] : round_up(shape.columns(), 64);
+}
+
+// The rows of one matrix that holds all batches, for the copy engine; 0 if there is none.
+int64_t mapped_rows(const View& view, const Shape& shape, int64_t pitch) {
+  int64_t rows = shape.rows();
+  for (int axis = 0; axis < shape.rank - 2; ++axis) {
+    if (view.stride[axis] % pitch != 0) return 0;
+    rows += (shape.dims[axis] - 1) / view.block[axis] * (view.stride[axis] / pitch);
+  }
+  return pitch >= shape.columns() && pitch < int64_t{1} << 38 && rows < int64_t{1} << 30 ? rows : 0;
+}
+
+bool has_e4m3_scales(const Operand& weights) { return weights.scale.type == DataType::FP8_E4M3; }
+
+bool can_decode(const Operand& weights, const Shape& shape) {
+  const auto& [data, scale, global] = weights;
+  const int64_t block = scale.block[shape.rank - 1];
+  const bool is_mx = visit_element_type(data.type, []<DataType>() {}) &&
+                     scale.type == DataType::FP8_E8M0 && block == 32 && !global.is_present();
+  const bool is_nvfp4 = data.type == DataType::FP4_E2M1 && has_e4m3_scales(weights) &&
+                        block == 16 && global.stride[shape.rank - 1] == 0;
+  const bool has_scale_rows =
+      scale.slot >= 0 && (scale.stride[shape.rank - 1] == 1 || shape.columns() <= block) &&
+      std::has_single_bit(static_cast<uint64_t>(scale.block[shape.rank - 2]));
+  return (is_mx || is_nvfp4) && has_scale_rows && has_aligned_rows(data, shape);
+}
+
+bool is_plain_half(const Operand& tokens) {
+  return tokens.data.type == DataType::HALF && !tokens.scale.is_present();
+}
+
+std::string why_not(const MatmulProblem& problem) {
+  if (!can_decode(problem.b, operand_shape(problem, problem.b, problem.n())) || problem.k % 8 != 0)
+    return "decoding in registers needs weights in a named format, in aligned rows along K";
+  if (!is_plain_half(problem.a) && significant_bits(problem.a, problem.shape) > kBfloat16Bits)
+    return "the activations do not fit 16 bits";
+  if (!is_wide_float(problem.c.type)) return "the result is not FP32, FP16 or BF16";
+  const int64_t batches = problem.shape.batches();
+  if (problem.is_grouped() && batches > kMostGroups) return "there are more than 1024 groups";
+  const int64_t rows = problem.is_grouped() ? problem.m() : batches * problem.m();
+  const int64_t steps = rows / kTokenStep + batches;
+  const bool is_large = std::max(rows, problem.n()) > kMostRows || problem.k > kMostDepth ||
+                        steps * ceil_div(problem.n(), kTileWeights) > kMostRows;
+  return is_large ? "the problem is too large to decode in registers" : "";
+}
+
+class Route {
+ public:
+  Route(const MatmulProblem& problem, const Extents& extents, const Tiling& tiling,
+        const DeviceInfo& device, bool uses_wgmma) {
+    Product& p = product_;
+    p.problem = problem;
+    p.tiling = tiling;
+    plan_tokens();
+    plan_weights();
+    p.has_maps = uses_wgmma && token_rows_ > 0 && weight_rows_ > 0 && env("X_MAPS", 1);
+    p.reads_weights_once =
+        env("X_ONCE", 1) &&
+        (problem.is_grouped() ? tiling.tokens < kWideTokens : problem.m() <= tiling.tokens);
+    p.has_paired_results =
+        problem.c.alignment >= 8 && problem.c.stride[problem.shape.rank - 1] == 1;
+    for (int axis = 0; axis < problem.shape.rank - 1; ++axis)
+      p.has_paired_results &= problem.c.stride[axis] % 2 == 0;
+    const bool needs_fp32_sums = problem.c.type == DataType::FLOAT && !problem.allows_fp8_sums;
+    p.slice_stages = needs_fp32_sums ? 32 : tiling.stages;
+    p.prefetch_stages = env("X_PF", 32) / extents.weight_bits;
+    p.finish_waves = env("X_WAVES", 1);
+
+    const auto tiles = static_cast<int>(most_tiles(extents, tiling));
+    const Schedule schedule = tiling.schedule(tiles);
+    blocks_ = problem.is_grouped() || tiles >= tiling.blocks ? tiling.blocks : schedule.sharers;
+    const int shares = blocks_ + std::min(tiles, tiling.blocks);
+    suspects_offset_ = scratch_.reserve(int64_t{sizeof(Suspects)} * (tiles + blocks_));
+    if (problem.is_grouped() || schedule.splits_tiles())
+      partial_sums_offset_ = scratch_.reserve(int64_t{4} * shares * tiling.tokens * kTileWeights);
+
+    const DataType element = problem.b.data.type;
+    kernel_ = uses_wgmma ? wgmma_product(element, p.tokens.rows.type, tiling.tokens)
+                         : portable_product(element, p.tokens.rows.type);
+    overlaps_ = prepare_kernels(kernel_, device.shared_bytes) && env("X_PDL", 1);
+  }
+
+  int64_t scratch_bytes() const { return scratch_.size(); }
+
+  void run(const Call& call) const {
+    const Launch launch{static_cast<cudaStream_t>(call.stream), overlaps_};
+    Product p = product_;
+    p.problem = bind_buffers(p.problem, call.buffers);
+    p.partial_sums = reinterpret_cast<float*>(call.scratch + partial_sums_offset_);
+    p.suspects = reinterpret_cast<Suspects*>(call.scratch + suspects_offset_);
+    Tokens& tokens = p.tokens;
+    tokens.rows.base = tokens.pieces > 0 ? call.scratch + rows_offset_ : p.problem.a.data.base;
+    if (tokens.pieces > 0) {
+      tokens.unfit = call.scratch + unfit_offset_;
+      if (p.problem.a.global.is_present())
+        tokens.late_globals = reinterpret_cast<float*>(call.scratch + late_globals_offset_);
+      launch_token_copy(p.problem.a, tokens, launch);
+    }
+    if (p.has_maps) {
+      p.token_map = make_tensor_map(
+          tokens.rows.base, 2,
+          {{p.problem.k, 1, kStageDepth / 2}, {token_rows_, tokens.pitch, p.tiling.tokens}});
+      p.weight_map =
+          make_tensor_map(p.problem.b.data.base, 1,
+                          {{p.row_bytes, 1, stage_row_bytes(bit_width(p.problem.b.data.type))},
+                           {weight_rows_, p.weight_pitch, kTileWeights}});
+    }
+    launch_product(kernel_, p, blocks_, launch);
+  }
+
+ private:
+  void plan_tokens() {
+    const MatmulProblem& problem = product_.problem;
+    Tokens& tokens = product_.tokens;
+    const Shape shape = tokens.shape = operand_shape(problem, problem.a, problem.m());
+    const DataType type = is_plain_half(problem.a) ? DataType::HALF : DataType::BFLOAT16;
+    tokens.rows = problem.a.data;
+    tokens.pitch = pitch_of(tokens.rows, shape);
+    if (problem.a.scale.is_present() || tokens.rows.type != type ||
+        !has_aligned_rows(tokens.rows, shape)) {
+      tokens.rows = {.type = type};
+      tokens.pitch = problem.k;
+      int64_t rows = shape.rows();
+      for (int axis = shape.rank - 3; axis >= 0; --axis) {
+        tokens.rows.stride[axis] = shape.dims[axis] == 1 ? 0 : rows * problem.k;
+        rows *= shape.dims[axis];
+      }
+      // Few rows are cut into pieces, so that more multiprocessors copy them.
+      tokens.pieces = static_cast<int>(
+          std::clamp<int64_t>(std::min(ceil_div(problem.k, 1024), 1024 / rows), 1, 8));
+      rows_offset_ = scratch_.reserve(2 * rows * problem.k);
+      unfit_offset_ = scratch_.reserve(rows * tokens.pieces);
+      late_globals_offset_ = scratch_.reserve(4 * rows);
+    }
+    token_rows_ = mapped_rows(tokens.rows, shape, tokens.pitch);
+  }
+
+  void plan_weights() {
+    Product& p = product_;
+    const Shape shape = operand_shape(p.problem, p.problem.b, p.problem.n());
+    const auto& [data, scale, global] = p.problem.b;
+    const int bits = bit_width(data.type);
+    p.decoding = Decoding(data.type, p.tokens.rows.type);
+    p.row_bytes = static_cast<int>(shape.columns() * bits / 8);
+    p.weight_pitch = pitch_of(data, shape) * bits / 8;
+    weight_rows_ = mapped_rows(data, shape, pitch_of(data, shape));
+
+    p.has_e4m3_scales = has_e4m3_scales(p.problem.b);
+    p.scale_pitch = scale.stride[shape.rank - 2];
+    p.scale_row_bytes = static_cast<int>(ceil_div(shape.columns(), scale.block[shape.rank - 1]));
+    p.scale_row_shift =
+        std::min(std::countr_zero(static_cast<uint64_t>(scale.block[shape.rank - 2])), 31);
+    bool is_aligned = scale.alignment >= 4;
+    for (int axis = 0; axis < shape.rank - 1; ++axis) is_aligned &= scale.stride[axis] % 4 == 0;
+    p.scale_words = (p.has_e4m3_scales ? 2 : 1) + (is_aligned ? 0 : 1);
+  }
+
+  Product product_{};
+  ProductKernel kernel_ = nullptr;
+  bool overlaps_ = false;
+  int blocks_ = 0;
+  int64_t token_rows_ = 0;
+  int64_t weight_rows_ = 0;
+  RegionPlanner scratch_;
+  int64_t rows_offset_ = 0;
+  int64_t unfit_offset_ = 0;
+  int64_t late_globals_offset_ = 0;
+  int64_t suspects_offset_ = 0;
+  int64_t partial_sums_offset_ = 0;
+};
+
+}  // namespace
+
+Answer plan(const MatmulProblem& problem, const DeviceInfo& device, bool uses_wgmma) {
+  if (std::string reason = why_not(problem); !reason.empty()) return Declined{std::move(reason)};
+  const Extents extents = extents_of(problem);
+  const Tiling tiling = choose_tiling(extents, device, uses_wgmma);
+  if (tiling.ring_size == 0) return Declined{"the device has too little shared memory"};
+  const auto route = std::make_shared<const Route>(problem, extents, tiling, device, uses_wgmma);
+  return Step{uses_wgmma ? "fused decode, wgmma" : "fused decode, mma.sync", route->scratch_bytes(),
+              [route](const Call& call) { route->run(call); }};
+}
+
+}  // namespace blockscale::cuda::fused
