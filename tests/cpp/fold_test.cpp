@@ -76,7 +76,8 @@ TEST(FoldProof, NoElementLosesMoreThanIsCounted) {
 }
 
 void check_schedule(int64_t batches, int64_t m, int64_t n, int64_t k, int clusters) {
-  const Schedule schedule = make_schedule(batches, m, n, k, clusters);
+  const Tiling tiling = choose_tiling({{3, {batches, m, n}}, k}, clusters);
+  const Schedule& schedule = tiling.schedule;
   ASSERT_LE(schedule.clusters, clusters);
   // For each tile: the stages done so far, and the first cluster that did any.
   std::map<std::array<int, 3>, std::pair<int, int>> progress;
@@ -101,7 +102,8 @@ void check_schedule(int64_t batches, int64_t m, int64_t n, int64_t k, int cluste
       }
     }
   }
-  ASSERT_EQ(std::ssize(progress), batches * ceil_div(m, 256) * ceil_div(n, 256));
+  ASSERT_EQ(std::ssize(progress),
+            batches * ceil_div(m, int64_t{2} * tiling.part_width) * ceil_div(n, 256));
   for (const auto& [place, state] : progress) ASSERT_EQ(state.first, ceil_div(k, 128));
 }
 

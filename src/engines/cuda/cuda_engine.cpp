@@ -90,13 +90,13 @@ Answer plan(const Problem& problem, const Device& device) {
   if (device.kind != DeviceKind::CUDA || matmul == nullptr) return plan_general(problem, device);
   const DeviceInfo info = device_info(device.index);
   const std::string_view setting = route_setting();
-  std::vector<RouteKind> routes = rank_routes(*matmul, info);
+  std::vector<RouteEstimate> routes = rank_routes(*matmul, info);
   std::ranges::stable_partition(
-      routes, [&](RouteKind route) { return setting.starts_with(name_of(route)); });
+      routes, [&](const RouteEstimate& route) { return setting.starts_with(name_of(route.kind)); });
   const bool uses_wgmma = info.compute_capability == kHopper && setting != kPortable;
   std::string reason;
-  for (const RouteKind route : routes) {
-    Answer answer = plan_route(route, *matmul, info, uses_wgmma);
+  for (const RouteEstimate& route : routes) {
+    Answer answer = plan_route(route.kind, *matmul, info, uses_wgmma);
     if (std::holds_alternative<Step>(answer)) return answer;
     reason = std::get<Declined>(answer).reason;
   }

@@ -15,7 +15,12 @@ enum class RouteKind {
   kWidened,
 };
 
-// Fastest first, supposing that each takes the problem.
-std::vector<RouteKind> rank_routes(const MatmulProblem& problem, const DeviceInfo& device);
+struct RouteEstimate {
+  RouteKind kind;
+  double microseconds;  // On an H100.
+};
+
+// The routes that suit the operands' types, fastest first. Each may still decline their layouts.
+std::vector<RouteEstimate> rank_routes(const MatmulProblem& problem, const DeviceInfo& device);
 
 }  // namespace blockscale::cuda

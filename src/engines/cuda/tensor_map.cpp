@@ -40,7 +40,8 @@ CUtensorMap make_tensor_map(void* base, int element_bytes, std::initializer_list
       rank, base, extents.data(), &strides[1], box.data(), kEveryElement.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE,
       box[0] * element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      (CUtensorMapL2promotion)(std::getenv("X_PROMO") ? std::atoi(std::getenv("X_PROMO")) : 2),
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     fail(ErrorCode::CUDA_API_FAILED, "the driver refused a tensor map, with status ", status);
   return map;

@@ -19,29 +19,29 @@ struct TileRows {
 
   BLOCKSCALE_DEVICE TileRows(const Product& p, int index) {
     const TilePlace place = p.schedule.place_of(index);
-    tile = {place.batch, place.token_tile * kTileTokens,
+    tile = {place.batch, place.token_tile * kParts * p.part_width,
             (place.weight_tile * kClusterSize + block_in_cluster()) * kTileWeights};
     const auto rows = [&](const FoldedRows& side, int first, int64_t count, int most) {
       return Rows{static_cast<int>(batch_origin(side.first_row, p.shape, tile.batch)) + first,
                   min(static_cast<int>(count) - first, most)};
     };
-    tokens = rows(p.tokens, tile.token, p.shape.rows(), kTileTokens);
+    tokens = rows(p.tokens, tile.token, p.shape.rows(), kParts * p.part_width);
     weights = rows(p.weights, tile.weight, p.shape.columns(), kTileWeights);
   }
 };
 
-template <int kWeightBits>
+template <int kWidth, int kWeightBits>
 BLOCKSCALE_DEVICE void copy_stages(const Product& p, Shared<kWeightBits>& shared) {
-  constexpr int kHalf = kTileTokens / kClusterSize;
+  static_assert(kParts == kClusterSize, "each block loads one part for both");
   constexpr uint32_t kBytes =
-      sizeof shared.tokens[0] + sizeof shared.weights[0] + sizeof shared.notes[0].shifts;
+      kParts * kWidth * kStageDepth + sizeof shared.weights[0] + sizeof shared.notes[0].shifts;
   // Tokens are read again by the next round of tiles, and weights are not.
   const uint64_t read_once = evict_first_policy();
   Cursor cursor;
   Work work;
   for (int index = 0; p.schedule.work_at(cluster_index(), index, work); ++index) {
     const TileRows rows(p, work.tile);
-    const int token = rows.tokens.first + block_in_cluster() * kHalf;
+    const int token = rows.tokens.first + block_in_cluster() * kWidth;
     const int weight = rows.weights.first;
     if (index == 0) follow_previous_kernel();
 #pragma unroll 1
@@ -54,7 +54,7 @@ BLOCKSCALE_DEVICE void copy_stages(const Product& p, Shared<kWeightBits>& shared
       full.arrive_expecting(kBytes);
       load_box(shared.weights[slot].data(), p.weight_map, stage * shared.kWeightRowBytes, weight,
                full, read_once);
-      broadcast_box(&shared.tokens[slot][size_t{kHalf} * kStageDepth * block_in_cluster()],
+      broadcast_box(&shared.tokens[slot][size_t{kPartTokens} * kStageDepth * block_in_cluster()],
                     p.token_map, stage * kStageDepth, token, full);
       load_bytes(shared.notes[slot].shifts.data(), p.weights.shifts(stage) + weight,
                  sizeof shared.notes[0].shifts, full);
@@ -124,7 +124,8 @@ class ScoutRows {
       : is_tokens_(uniform(scout < kTokenScouts) != 0),
         side_(is_tokens_ ? p.tokens : p.weights),
         place_(scout % kTokenScouts * FourRows::kCount),
-        rows_(side_, is_tokens_ ? tile.tokens : tile.weights, place_) {}
+        rows_(side_, is_tokens_ ? tile.tokens : tile.weights,
+              is_tokens_ ? token_at(place_, p.part_width) : place_) {}
 
   BLOCKSCALE_DEVICE uint32_t marks() const { return rows_.marks(); }
   BLOCKSCALE_DEVICE uint32_t kept(int word) const { return rows_.kept(side_, word); }
@@ -159,7 +160,10 @@ class ScoutRows {
         const uint32_t exponents = __vsub2(bytes, units);
         largest = __vmaxs2(largest, exponents);
         least = __vmins2(least, exponents);
-        factor_pair(notes, step, row) = bf16_powers_of_two(exponents);
+        factor_pair(notes, step, row) =
+            is_tokens_
+                ? exponent_word(static_cast<int16_t>(exponents), static_cast<int>(exponents) >> 16)
+                : exponents;
       }
     }
     const auto over_warp = [](uint32_t pair) {
@@ -182,6 +186,12 @@ class ScoutRows {
   }
 
  private:
+  // The token that has this place in the parts' room; past the tile if none does.
+  BLOCKSCALE_DEVICE static int token_at(int place, int part_width) {
+    return place % kPartTokens < part_width ? place / kPartTokens * part_width + place % kPartTokens
+                                            : kTileTokens;
+  }
+
   // The scale byte under which a lifted code is its own value.
   BLOCKSCALE_DEVICE int true_unit() const { return 127 + side_.lift; }
 

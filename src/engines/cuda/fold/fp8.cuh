@@ -38,12 +38,4 @@ BLOCKSCALE_DEVICE uint32_t shift_factor(int shift) {
   return factor.x | uint32_t{factor.y} << 16;
 }
 
-// The first or second two of four FP8 codes, as BF16.
-template <DataType kType>
-BLOCKSCALE_DEVICE uint32_t widen_pair(uint32_t word, int pair) {
-  const float2 values = __half22float2(__nv_cvt_fp8x2_to_halfraw2(
-      word >> (16 * pair), kType == DataType::FP8_E5M2 ? __NV_E5M2 : __NV_E4M3));
-  return round_to_bf16(values.x, values.y);
-}
-
 }  // namespace blockscale::cuda::fold

@@ -65,8 +65,11 @@ void launch_fold_tokens(const RowSource& source, const FoldedRows& tokens,
 constexpr int kSummingWarps = 8;
 constexpr int64_t kHandOverBytes = int64_t{4} * kTileTokens * kTileWeights;
 
-// The shape of one store of BF16 results through the copy engine.
-constexpr int kStoreTokens = 32;
+// The shape of one store of BF16 results through the copy engine. Narrow parts may end within the
+// usual one.
+BLOCKSCALE_INLINE constexpr int store_tokens(int part_width) {
+  return part_width % 32 == 0 ? 32 : 16;
+}
 constexpr int kStoreWeights = 64;
 
 struct Product {
@@ -78,15 +81,16 @@ struct Product {
   View c;
   FoldedRows tokens;
   FoldedRows weights;
+  int part_width;
   Schedule schedule;
   float* handed_over;
   uint32_t* flags;
   Tally* tallies;  // One a thread block.
 };
 
-// Readies the kernel for these element types on the current device, and says how many clusters of
-// it run at once.
-int product_clusters(DataType tokens, DataType weights);
+// Readies the kernel for these element types and this width on the current device, and says how
+// many clusters of it run at once.
+int product_clusters(DataType tokens, DataType weights, int part_width);
 void launch_product(const Product& product, cudaStream_t stream);
 
 }  // namespace blockscale::cuda::fold

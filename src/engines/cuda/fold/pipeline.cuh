@@ -33,7 +33,18 @@ struct Ending {
   bool is_final;
 };
 
-// What comes with a stage's codes. Factors are powers of two, as BF16.
+// Two tokens' exponents for a step. Added to the bits of a power of two, the word applies the
+// second, and the word shifted left by 23 the first. That leaves the second off by at most 2^-16 of
+// itself.
+BLOCKSCALE_DEVICE uint32_t exponent_word(int first, int second) {
+  return (static_cast<uint32_t>(second) << 23) + first;
+}
+BLOCKSCALE_DEVICE int exponent_in(uint32_t word, int which) {
+  return static_cast<int>(which == 0 ? word << 23 : word + (1U << 22)) >> 23;
+}
+
+// What comes with a stage's codes. Factors are powers of two: a step's as their exponents, and the
+// final ones as BF16.
 struct alignas(16) Notes {
   std::array<uint32_t, kTileWeights> shifts;
   std::array<std::array<uint16_t, kTileTokens>, kSteps + 1> token_factors;
@@ -54,7 +65,7 @@ struct alignas(1024) Shared {
   static constexpr int kWeightRowBytes = kStageDepth * kWeightBits / 8;
   // Results wait here for the copy engine, in whatever room the ring leaves.
   static constexpr int kBoxes = kWeightBits == 8 ? 2 : 6;
-  using Box = std::array<uint16_t, size_t{kStoreTokens} * kStoreWeights>;
+  using Box = std::array<uint16_t, size_t{store_tokens(kPartTokens)} * kStoreWeights>;
 
   std::array<std::array<uint8_t, size_t{kTileTokens} * kStageDepth>, kRingSize> tokens;
   std::array<std::array<uint8_t, size_t{kTileWeights} * kWeightRowBytes>, kRingSize> weights;
@@ -79,7 +90,6 @@ struct Cursor {
 
 BLOCKSCALE_DEVICE void sync_warpgroup(int warpgroup) { sync_threads<128>(1 + warpgroup); }
 BLOCKSCALE_DEVICE void sync_scouts() { sync_threads<32 * kScoutWarps>(3); }
-BLOCKSCALE_DEVICE void sync_summers() { sync_threads<32 * kSummingWarps>(4); }
 
 BLOCKSCALE_DEVICE int cluster_index() { return static_cast<int>(blockIdx.x / kClusterSize); }
 BLOCKSCALE_DEVICE int block_in_cluster() { return static_cast<int>(blockIdx.x % kClusterSize); }

@@ -13,11 +13,11 @@ BLOCKSCALE_DEVICE int hand_over_slot(int cluster) {
 }
 
 // Calls visit(four sums, their place in memory).
-template <class Visit>
+template <int kWidth, class Visit>
 BLOCKSCALE_DEVICE void for_each_handed_over(const Product& p, int cluster, TileSums& sums,
                                             const Visit& visit) {
-  constexpr int64_t kQuads = sizeof sums / sizeof(float4);
-  constexpr int64_t kEachPart = sizeof sums[0] / sizeof(float4);
+  constexpr int64_t kEachPart = kWidth / 8;
+  constexpr int64_t kQuads = kParts * kEachPart;
   float4* mine = reinterpret_cast<float4*>(p.handed_over) + hand_over_slot(cluster) * kQuads * 32 +
                  threadIdx.x % 32;
 #pragma unroll
@@ -27,8 +27,9 @@ BLOCKSCALE_DEVICE void for_each_handed_over(const Product& p, int cluster, TileS
 
 // Neighbours are swapped in memory. That steers the assembler to give each sum and the product
 // that is added to it different register banks, which measures 1% faster with FP4 weights.
+template <int kWidth>
 BLOCKSCALE_DEVICE void hand_over(const Product& p, TileSums& sums) {
-  for_each_handed_over(p, cluster_index(), sums, [](const float* four, float4* place) {
+  for_each_handed_over<kWidth>(p, cluster_index(), sums, [](const float* four, float4* place) {
     asm("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(four[1]), "f"(four[0]),
         "f"(four[3]), "f"(four[2])
         : "memory");
@@ -42,6 +43,7 @@ BLOCKSCALE_DEVICE void hand_over(const Product& p, TileSums& sums) {
 
 // Waits only for a cluster of a lower number. That one started earlier, and waits for nothing
 // before it hands over.
+template <int kWidth>
 BLOCKSCALE_DEVICE void take_over(const Product& p, int cluster, TileSums& sums) {
   for (uint32_t is_ready = 0; __any_sync(kWholeWarp, is_ready == 0);) {
     asm volatile("ld.acquire.gpu.u32 %0, [%1];"
@@ -49,7 +51,7 @@ BLOCKSCALE_DEVICE void take_over(const Product& p, int cluster, TileSums& sums) 
                  : "l"(p.flags + hand_over_slot(cluster))
                  : "memory");
   }
-  for_each_handed_over(p, cluster, sums, [](float* four, const float4* place) {
+  for_each_handed_over<kWidth>(p, cluster, sums, [](float* four, const float4* place) {
     const float4 theirs = __ldcg(place);
     four[1] += theirs.x;
     four[0] += theirs.y;
@@ -61,18 +63,21 @@ BLOCKSCALE_DEVICE void take_over(const Product& p, int cluster, TileSums& sums) 
 
 // What turns a thread's sums from folded units into results.
 struct FinalFactors {
-  std::array<TokenFactors, kParts> tokens;
-  WeightFactors weights;
+  std::array<TokenFactors<kPartTokens>, kParts> tokens;
+  std::array<float, 2> weights;
 
-  BLOCKSCALE_DEVICE explicit FinalFactors(const Notes& notes)
-      : weights(weight_factors(notes, kFinalFactors)) {
+  BLOCKSCALE_DEVICE explicit FinalFactors(const Notes& notes) {
+    const uint16_t* factors = &notes.weight_factors[kFinalFactors][own_weight()];
+    weights = {float_of(uint32_t{factors[0]} << 16), float_of(uint32_t{factors[8]} << 16)};
 #pragma unroll
     for (int part = 0; part < kParts; ++part)
-      tokens[part] = token_factors(notes, kFinalFactors, part * kPartTokens);
+      tokens[part] = token_factors<kPartTokens>(notes, kFinalFactors, part * kPartTokens);
   }
 
   BLOCKSCALE_DEVICE float result(const TileSums& sums, int part, int at) const {
-    return sums[part][at] * (token_factor(tokens[part], at) * weights[weight_of_sum(at)]);
+    const uint32_t pair = tokens[part][at / 4];
+    const float token = float_of(at % 2 == 0 ? pair << 16 : pair & 0xffff0000U);
+    return sums[part][at] * (token * weights[weight_of_sum(at)]);
   }
 
   // Two neighbours as BF16. Rounding commutes with a power of two, so the products come last.
@@ -84,9 +89,10 @@ struct FinalFactors {
 };
 
 // The sums lie transposed in the registers. They are turned on their way into shared memory.
-template <int kWeightBits>
+template <int kWidth, int kWeightBits>
 BLOCKSCALE_DEVICE void store_by_map(const Product& p, Shared<kWeightBits>& shared, const Tile& tile,
                                     const TileSums& sums, const FinalFactors& factors) {
+  constexpr int kStoreTokens = store_tokens(kWidth);
   constexpr int kBoxes = Shared<kWeightBits>::kBoxes;
   const int warpgroup = summing_warp() / 4;
   const bool is_leader = threadIdx.x % 128 == 0;
@@ -94,7 +100,7 @@ BLOCKSCALE_DEVICE void store_by_map(const Product& p, Shared<kWeightBits>& share
   const uint32_t own_row = (lane / 16 * 8 + lane % 8) * 128 +
                            (((summing_warp() % 4 * 2 + lane / 8 % 2) ^ lane % 8) << 4);
 #pragma unroll
-  for (int box = 0; box < kTileTokens / kStoreTokens; ++box) {
+  for (int box = 0; box < kParts * kWidth / kStoreTokens; ++box) {
     const void* buffer = &shared.results[warpgroup][box % kBoxes];
     if (box == 0 || box >= kBoxes) {
       if (is_leader) box == 0 ? wait_for_stores<0>() : wait_for_stores<kBoxes - 1>();
@@ -104,7 +110,7 @@ BLOCKSCALE_DEVICE void store_by_map(const Product& p, Shared<kWeightBits>& share
     for (int row = 0; row < kStoreTokens; row += 16) {
       const int token = box * kStoreTokens + row;
       const auto pair = [&](int at) {
-        return factors.result_pair(sums, token / kPartTokens, token % kPartTokens / 2 + at);
+        return factors.result_pair(sums, token / kWidth, token % kWidth / 2 + at);
       };
       store_matrices_transposed(shared_address(buffer) + own_row + row * 128,
                                 {pair(0), pair(2), pair(4), pair(6)});
@@ -119,7 +125,7 @@ BLOCKSCALE_DEVICE void store_by_map(const Product& p, Shared<kWeightBits>& share
 }
 
 // For any strides. Eight lanes write eight neighbours.
-template <class Stored, class Convert>
+template <int kWidth, class Stored, class Convert>
 BLOCKSCALE_DEVICE void store_each(const Product& p, const Tile& tile, const TileSums& sums,
                                   const FinalFactors& factors, const Convert& convert) {
   const Matrix c = matrix_at(p.c, p.shape, tile.batch);
@@ -130,10 +136,9 @@ BLOCKSCALE_DEVICE void store_each(const Product& p, const Tile& tile, const Tile
   Stored* row = reinterpret_cast<Stored*>(c.base) + c.origin + token * c.down.stride +
                 weight * c.across.stride;
 #pragma unroll
-  for (int at = 0; at < kTileTokens; at += at % 2 == 0 ? 1 : 7) {
+  for (int at = 0; at < kParts * kWidth; at += at % 2 == 0 ? 1 : 7) {
     const auto result = [&](int which) {
-      return convert(
-          factors.result(sums, at / kPartTokens, at % kPartTokens / 8 * 4 + which * 2 + at % 2));
+      return convert(factors.result(sums, at / kWidth, at % kWidth / 8 * 4 + which * 2 + at % 2));
     };
     if (at < tokens && weights > 0) row[0] = result(0);
     if (at < tokens && weights > 8) row[8 * c.across.stride] = result(1);
@@ -141,20 +146,20 @@ BLOCKSCALE_DEVICE void store_each(const Product& p, const Tile& tile, const Tile
   }
 }
 
-template <int kWeightBits>
+template <int kWidth, int kWeightBits>
 BLOCKSCALE_DEVICE void store_results(const Product& p, Shared<kWeightBits>& shared,
                                      const Tile& tile, const TileSums& sums,
                                      const FinalFactors& factors) {
   if (p.has_c_map) {
-    store_by_map(p, shared, tile, sums, factors);
+    store_by_map<kWidth>(p, shared, tile, sums, factors);
   } else if (p.c.type == DataType::FLOAT) {
-    store_each<float>(p, tile, sums, factors, [](float sum) { return sum; });
+    store_each<kWidth, float>(p, tile, sums, factors, [](float sum) { return sum; });
   } else if (p.c.type == DataType::BFLOAT16) {
-    store_each<__nv_bfloat16>(p, tile, sums, factors,
-                              [](float sum) { return __float2bfloat16_rn(sum); });
+    store_each<kWidth, __nv_bfloat16>(p, tile, sums, factors,
+                                      [](float sum) { return __float2bfloat16_rn(sum); });
   } else {
     const auto kind = p.c.type == DataType::FP8_E5M2 ? __NV_E5M2 : __NV_E4M3;
-    store_each<uint8_t>(p, tile, sums, factors, [&](float sum) {
+    store_each<kWidth, uint8_t>(p, tile, sums, factors, [&](float sum) {
       return __nv_cvt_float_to_fp8(sum, __NV_SATFINITE, kind);
     });
   }

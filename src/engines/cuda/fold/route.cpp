@@ -12,9 +12,6 @@ namespace blockscale::cuda {
 namespace fold {
 namespace {
 
-// The kernels count rows, tiles and stages in 32 bits.
-constexpr int64_t kMostRows = int64_t{1} << 30;
-constexpr int64_t kMostDepth = int64_t{1} << 24;
 constexpr int kAlignment = 16;
 
 bool can_fold(const Operand& operand, const Shape& shape) {
@@ -144,12 +141,12 @@ bool suits_copy_engine(const View& c, const Shape& shape) {
 
 class Route {
  public:
-  Route(const MatmulProblem& problem, int clusters)
+  Route(const MatmulProblem& problem, const Tiling& tiling)
       : problem_(problem),
         tokens_(problem, false, scratch_),
         weights_(problem, true, scratch_),
-        schedule_(
-            make_schedule(problem.shape.batches(), problem.m(), problem.n(), problem.k, clusters)),
+        part_width_(tiling.part_width),
+        schedule_(tiling.schedule),
         sharing_blocks_(schedule_.splits_tiles() ? schedule_.sharers * kClusterSize : 0),
         flags_offset_(scratch_.reserve(int64_t{4} * kSummingWarps * sharing_blocks_)),
         handed_over_offset_(scratch_.reserve(kHandOverBytes * sharing_blocks_)) {}
@@ -167,6 +164,7 @@ class Route {
                     .c = problem.c,
                     .tokens = tokens_.bind(problem.a, {}, call.scratch),
                     .weights = weights_.bind(problem.b, problem.b_table.view, call.scratch),
+                    .part_width = part_width_,
                     .schedule = schedule_,
                     .handed_over = reinterpret_cast<float*>(call.scratch + handed_over_offset_),
                     .flags = reinterpret_cast<uint32_t*>(call.scratch + flags_offset_),
@@ -177,14 +175,14 @@ class Route {
     launch_fold_tokens(tokens_.source(problem.a, call.scratch, stream), product.tokens,
                        product.weights, product.flags, kSummingWarps * sharing_blocks_, stream);
 
-    product.token_map = tokens_.map(product.tokens, kTileTokens / kClusterSize);
+    product.token_map = tokens_.map(product.tokens, part_width_);
     product.weight_map = weights_.map(product.weights, kTileWeights);
     if (product.has_c_map) {
-      product.c_map =
-          make_tensor_map(problem.c.base, 2,
-                          {{problem.n(), 1, kStoreWeights},
-                           {problem.m(), problem.c.stride[shape.rank - 2], kStoreTokens},
-                           {shape.batches(), problem.c.stride[0], 1}});
+      product.c_map = make_tensor_map(
+          problem.c.base, 2,
+          {{problem.n(), 1, kStoreWeights},
+           {problem.m(), problem.c.stride[shape.rank - 2], store_tokens(part_width_)},
+           {shape.batches(), problem.c.stride[0], 1}});
     }
     launch_product(product, stream);
   }
@@ -194,6 +192,7 @@ class Route {
   RegionPlanner scratch_;
   Side tokens_;
   Side weights_;
+  int part_width_;
   Schedule schedule_;
   int sharing_blocks_;
   int64_t flags_offset_;
@@ -207,14 +206,7 @@ std::string why_not(const MatmulProblem& problem, const DeviceInfo& device) {
       problem.k % kFoldBlock != 0) {
     return "the fold needs MXFP8, MXFP6 or MXFP4 on both sides, in whole blocks along K";
   }
-  const int64_t batches = problem.shape.batches();
-  const int64_t tiles =
-      batches * ceil_div(problem.m(), kTileTokens) * ceil_div(problem.n(), kTileWeights);
-  const int64_t rows =
-      std::max(batches * (std::max(problem.m(), problem.n()) + 3), problem.b_table.rows);
-  return std::max(rows, tiles) > kMostRows || problem.k > kMostDepth
-             ? "the problem is too large for the fold"
-             : "";
+  return can_count(problem) ? "" : "the problem is too large for the fold";
 }
 
 }  // namespace
@@ -222,9 +214,11 @@ std::string why_not(const MatmulProblem& problem, const DeviceInfo& device) {
 Answer plan(const MatmulProblem& problem, const DeviceInfo& device) {
   if (std::string reason = why_not(problem, device); !reason.empty())
     return Declined{std::move(reason)};
-  const int clusters = product_clusters(problem.a.data.type, problem.b.data.type);
+  const int clusters = product_clusters(problem.a.data.type, problem.b.data.type, kPartTokens);
   if (clusters == 0) return Declined{"the device runs no cluster of two thread blocks"};
-  const auto route = std::make_shared<const Route>(problem, clusters);
+  const Tiling tiling = choose_tiling(problem, clusters);
+  product_clusters(problem.a.data.type, problem.b.data.type, tiling.part_width);
+  const auto route = std::make_shared<const Route>(problem, tiling);
   return Step{route->has_prepared_weights() ? "fold to fp8, prepared weights" : "fold to fp8",
               route->scratch_bytes(), [route](const Call& call) { route->run(call); },
               route->thread_blocks()};

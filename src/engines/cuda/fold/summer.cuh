@@ -6,11 +6,8 @@
 
 namespace blockscale::cuda::fold {
 
-// A product's sums must fit in the registers beside the tile's, so a stage is multiplied in parts.
-constexpr int kParts = 2;
-constexpr int kPartTokens = kTileTokens / kParts;
-
-// A thread has two weights, 8 rows apart, and two of every 8 tokens.
+// A product's sums must fit in the registers beside the tile's, so a stage is multiplied part by
+// part. A thread has two weights, 8 rows apart, and two of every 8 tokens.
 using TileSums = std::array<Sums, kParts>;
 
 BLOCKSCALE_DEVICE int summing_warp() { return static_cast<int>(threadIdx.x / 32); }
@@ -18,13 +15,15 @@ BLOCKSCALE_DEVICE int own_weight() {
   return summing_warp() * 16 + static_cast<int>(threadIdx.x % 32 / 4);
 }
 
-// The factors of a thread's share of a part's tokens, as pairs of BF16.
-using TokenFactors = std::array<uint32_t, kPartTokens / 8>;
+// The factors of a thread's share of kTokens tokens from `first`, in pairs.
+template <int kTokens>
+using TokenFactors = std::array<uint32_t, kTokens / 8>;
 
-BLOCKSCALE_DEVICE TokenFactors token_factors(const Notes& notes, int step, int first) {
+template <int kTokens>
+BLOCKSCALE_DEVICE TokenFactors<kTokens> token_factors(const Notes& notes, int step, int first) {
   const auto* mine =
       reinterpret_cast<const uint4*>(&notes.token_factors[step][first]) + threadIdx.x % 4;
-  TokenFactors pairs;
+  TokenFactors<kTokens> pairs;
 #pragma unroll
   for (size_t at = 0; at < pairs.size(); at += 4) {
     const uint4 four = mine[at];
@@ -37,17 +36,7 @@ BLOCKSCALE_DEVICE TokenFactors token_factors(const Notes& notes, int step, int f
 }
 
 // For the sum at this index of a Sums.
-BLOCKSCALE_DEVICE float token_factor(const TokenFactors& pairs, int at) {
-  return float_of(at % 2 == 0 ? pairs[at / 4] << 16 : pairs[at / 4] & 0xffff0000U);
-}
 BLOCKSCALE_DEVICE int weight_of_sum(int at) { return at / 2 % 2; }
-
-using WeightFactors = std::array<float, 2>;
-
-BLOCKSCALE_DEVICE WeightFactors weight_factors(const Notes& notes, int step) {
-  const uint16_t* factors = &notes.weight_factors[step][own_weight()];
-  return {float_of(uint32_t{factors[0]} << 16), float_of(uint32_t{factors[8]} << 16)};
-}
 
 // Four of FP4's magnitudes, lifted, as E4M3 codes.
 constexpr uint32_t fp4_magnitudes(uint32_t first) {
@@ -83,7 +72,7 @@ BLOCKSCALE_DEVICE Fragment decode_fp4(const std::array<uint32_t, 2>& codes,
   return fragment;
 }
 
-template <DataType kWeights, DataType kTokens>
+template <DataType kWeights, DataType kTokens, int kWidth>
 class Summer {
   static constexpr bool kIsFp4 = kWeights == DataType::FP4_E2M1;
   static constexpr DataType kFolded = folded_type(kWeights);
@@ -112,7 +101,9 @@ class Summer {
       wait_for(cursor_);
       uint32_t control = uniform(notes().control);
       const uint32_t exact = control & kExactSteps;
-      if (exact != 0) add_exact_steps(exact, sums);
+      if (exact != 0) {
+        has_extreme_factors() ? add_extreme_steps(exact, sums) : add_exact_steps(exact, sums);
+      }
       if (exact != kExactSteps) control = add_folded_stages(sums);
       if ((control & kEndsWork) != 0) return;
       release();
@@ -195,8 +186,9 @@ class Summer {
     begin_products();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      multiply<kFolded, kTokens>(product, weights[step], tokens_at(stage, part * kPartTokens, step),
-                                 step == 0 ? hidden_zero() : 1);
+      multiply<kFolded, kTokens, kWidth>(product, weights[step],
+                                         tokens_at(stage, part * kPartTokens, step),
+                                         step == 0 ? hidden_zero() : 1);
     }
     commit_products();
   }
@@ -204,7 +196,7 @@ class Summer {
   BLOCKSCALE_DEVICE static void add_when_done(Sums& product, Sums& sums) {
     finish_products(product);
 #pragma unroll
-    for (size_t at = 0; at < sums.size(); ++at) sums[at] += product[at];
+    for (int at = 0; at < kWidth / 2; ++at) sums[at] += product[at];
     pin(sums);
   }
 
@@ -255,137 +247,108 @@ class Summer {
     return control;
   }
 
-  BLOCKSCALE_DEVICE Fragment unshifted_weights(int step) const {
-    Fragment weights = load_codes(cursor_, kIsFp4 ? step >> 1 : step);
-    if constexpr (kIsFp4) {
-      const bool is_even = (step & 1) == 0;
-      weights = decode_fp4({is_even ? weights[0] : weights[2], is_even ? weights[1] : weights[3]},
-                           {0, 0});
-      pin(weights);
-    }
-    return weights;
+  // Whether a token's factor times a weight's may lie outside FP32's normal range.
+  BLOCKSCALE_DEVICE bool has_extreme_factors() const {
+    const auto& reach = notes().reach;
+    const auto furthest = [&](int side) {
+      return max(int{reach[0][side]}, int{reach[1][side]}) + reach[2][side];
+    };
+    return uniform(max(furthest(0), furthest(1)) > 125) != 0;
   }
 
   BLOCKSCALE_DEVICE static int first_step(uint32_t steps) {
     return __ffs(static_cast<int>(steps)) >> 3;
   }
 
-  // BF16 holds any code times a factor within 2^±kReach. One power of two may move from all of a
-  // stage's token factors to its weight factors, which brings opposed scales within that.
+  BLOCKSCALE_DEVICE Fragment unshifted_weights(int step) const {
+    const Fragment stored = load_codes(cursor_, kIsFp4 ? step >> 1 : step);
+    if constexpr (!kIsFp4) return stored;
+    const bool is_even = (step & 1) == 0;
+    Fragment weights =
+        decode_fp4({is_even ? stored[0] : stored[2], is_even ? stored[1] : stored[3]}, {0, 0});
+    pin(weights);
+    return weights;
+  }
+
+  BLOCKSCALE_DEVICE std::array<int, 2> weight_exponents(int step) const {
+    const uint16_t* exponents = &notes().weight_factors[step][own_weight()];
+    return {static_cast<int16_t>(exponents[0]), static_cast<int16_t>(exponents[8])};
+  }
+
+  // Each block's products, unshifted, times the factors of both sides. Scaling is most of the work,
+  // so the products come in narrow pieces, each running while the one before it is scaled.
   BLOCKSCALE_DEVICE void add_exact_steps(uint32_t steps, TileSums& sums) const {
-    constexpr int kReach = 110;
-    const auto& reach = notes().reach;
-    const auto furthest = [&](int side) {
-      return max(max(int{reach[0][side]}, int{reach[1][side]}), int{reach[2][1 - side]});
-    };
-    if (uniform(furthest(0) + furthest(1) <= 2 * kReach) != 0) {
-      const int moved = min(max((furthest(0) - furthest(1)) / 2, -126), 126);
-      add_widened_steps(steps, static_cast<int>(uniform(moved)), sums);
-      return;
-    }
-    for (; steps != 0; steps &= steps - 1) add_extreme_step(first_step(steps), sums);
-  }
-
-  // Both sides times their factors, as BF16, on the BF16 tensor cores. The two warpgroups widen a
-  // step's tokens together while the step before it is multiplied. They borrow the room of the
-  // results, as rows of 128 bytes whose halves take turns.
-  BLOCKSCALE_DEVICE void add_widened_steps(uint32_t steps, int moved, TileSums& sums) const {
-    static_assert(sizeof shared_.results >= size_t{kPartTokens} * 128);
-    constexpr uint32_t kPlace = offsetof(Memory, results) / 16;
-    // Through a shuffle, so that nothing below is worked out early and kept through the usual loop.
-    const uint32_t thread = __shfl_xor_sync(kWholeWarp, threadIdx.x ^ 1, 1);
-    const auto factor = [](uint16_t stored, int exponent) {
-      return multiply_bf16(stored * 0x10001U, ((127 + exponent) << 7) * 0x10001U);
-    };
-    // Of each 16 codes, the first pairs of all words go before the second pairs, on both sides.
-    const auto widen_tokens = [&](int part, int step, uint32_t turn) {
-      const uint32_t token = thread % kPartTokens;
-      const uint32_t half = thread / kPartTokens;
-      const auto piece = [&](uint32_t index) { return token * 8 + (index ^ token % 8); };
-      const uint4 words = reinterpret_cast<const uint4*>(
-          &shared_.tokens[cursor_.slot])[part * kPartTokens * 8 + piece(2 * step + half)];
-      const uint32_t scale =
-          factor(notes().token_factors[step][part * kPartTokens + factor_place(token)], -moved);
-#pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        const auto real = [&](uint32_t word) {
-          return multiply_bf16(widen_pair<kTokens>(word, pair), scale);
-        };
-        reinterpret_cast<uint4*>(&shared_.results)[piece(turn + 2 * half + pair)] = {
-            real(words.x), real(words.y), real(words.z), real(words.w)};
-      }
-      publish_to_copy_engine();
-    };
-    const auto widen_weights = [&](int step) {
-      const Fragment codes = unshifted_weights(step);
-      const uint16_t* stored = &notes().weight_factors[step][thread / 32 * 16 + thread % 32 / 4];
-      const std::array scales{factor(stored[0], moved), factor(stored[8], moved)};
-      std::array<Fragment, 2> weights;
-#pragma unroll
-      for (int at = 0; at < 8; ++at) {
-        weights[at / 4][at % 4] = multiply_bf16(
-            widen_pair<kFolded>(codes[at / 4 * 2 + at % 2], at / 2 % 2), scales[at % 2]);
-      }
-      for (Fragment& fragment : weights) pin(fragment);
-      return weights;
-    };
-
-    wait_for_stores<0>();
-    sync_summers();
-    widen_tokens(0, first_step(steps), 0);
-    Sums product{};
-    uint32_t turn = 0;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      uint32_t left = steps;
-#pragma unroll 1
-      do {
-        const std::array<Fragment, 2> weights = widen_weights(first_step(left));
-        sync_summers();
-        begin_products();
-#pragma unroll
-        for (int at = 0; at < 2; ++at) {
-          multiply<DataType::BFLOAT16, DataType::BFLOAT16>(
-              product, weights[at], matrix_descriptor(first_tokens_ + kPlace + turn + 2 * at),
-              at == 0 ? left != steps : 1);
-        }
-        commit_products();
-        turn ^= 4;
-        left &= left - 1;
-        if (left != 0 || part == 0)
-          widen_tokens(left != 0 ? part : 1, first_step(left != 0 ? left : steps), turn);
-        finish_products(product);
-      } while (left != 0);
-      add_when_done(product, sums[part]);
-    }
-    sync_summers();
-  }
-
-  // One block's products, times the factors in FP32. A weight's is applied in two parts around the
-  // token's. In that order no product leaves FP32's range unless the true one does.
-  BLOCKSCALE_DEVICE void add_extreme_step(int step, TileSums& sums) const {
-    const Fragment weights = unshifted_weights(step);
-    const WeightFactors weight = weight_factors(notes(), step);
-    const auto early = [&](int which) { return fminf(fmaxf(weight[which], 0x1p-80F), 0x1p80F); };
-    const auto late = [&](int which) {
-      return weight[which] * power_of_two(-exponent_of(early(which)));
-    };
-    Sums product{};
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
+    constexpr int kPieceTokens = 64;
+    constexpr int kPieces = kTileTokens / kPieceTokens;
+    constexpr int kCount = kPieceTokens / 2;
+    std::array<Sums, 2> products{};
+    const auto start_piece = [&](const Fragment& weights, int step, int piece) {
       begin_products();
-      multiply<kFolded, kTokens>(product, weights, tokens_at(cursor_, part * kPartTokens, step),
-                                 hidden_zero());
+      multiply<kFolded, kTokens, kPieceTokens>(products[piece % 2], weights,
+                                               tokens_at(cursor_, piece * kPieceTokens, step),
+                                               hidden_zero());
       commit_products();
-      finish_products(product);
-      const TokenFactors tokens = token_factors(notes(), step, part * kPartTokens);
+    };
+    int step = first_step(steps);
+    Fragment weights = unshifted_weights(step);
+    start_piece(weights, step, 0);
+    finish_products(products[0]);
+#pragma unroll 1
+    while (steps != 0) {
+      steps &= steps - 1;
+      const int next = steps != 0 ? first_step(steps) : step;
+      const std::array exponents = weight_exponents(step);
+      const std::array factors{static_cast<uint32_t>(exponents[0] + 127) << 23,
+                               static_cast<uint32_t>(exponents[1] + 127) << 23};
+      const Fragment next_weights = unshifted_weights(next);
 #pragma unroll
-      for (int at = 0; at < std::tuple_size_v<Sums>; ++at) {
-        const int which = weight_of_sum(at);
-        sums[part][at] = fmaf(product[at] * early(which) * token_factor(tokens, at), late(which),
-                              sums[part][at]);
+      for (int piece = 0; piece < kPieces; ++piece) {
+        Sums& product = products[piece % 2];
+        const auto tokens = token_factors<kPieceTokens>(notes(), step, piece * kPieceTokens);
+        piece < 3 ? start_piece(weights, step, piece + 1) : start_piece(next_weights, next, 0);
+        finish_products<1>(product);
+#pragma unroll
+        for (int at = 0; at < kCount; ++at) {
+          float& sum = sums[piece / 2][piece % 2 * kCount + at];
+          const uint32_t token = at % 2 == 0 ? tokens[at / 4] << 23 : tokens[at / 4];
+          sum = fmaf(product[at], float_of(token + factors[weight_of_sum(at)]), sum);
+        }
+        pin(sums[piece / 2]);
       }
-      pin(sums[part]);
+      // The assembler would run all products one by one if any outlasted an iteration.
+      finish_products(products[0]);
+      weights = next_weights;
+      pin(weights);
+      step = next;
+    }
+  }
+
+  // The same with each joint factor in two halves, which FP32 holds wherever it holds the result.
+  BLOCKSCALE_DEVICE void add_extreme_steps(uint32_t steps, TileSums& sums) const {
+    Sums product{};
+#pragma unroll 1
+    for (; steps != 0; steps &= steps - 1) {
+      const int step = first_step(steps);
+      const Fragment weights = unshifted_weights(step);
+      const std::array exponents = weight_exponents(step);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        begin_products();
+        multiply<kFolded, kTokens, kWidth>(
+            product, weights, tokens_at(cursor_, part * kPartTokens, step), hidden_zero());
+        commit_products();
+        finish_products(product);
+        const auto tokens = token_factors<kPartTokens>(notes(), step, part * kPartTokens);
+#pragma unroll
+        for (int at = 0; at < kWidth / 2; ++at) {
+          const int joint =
+              max(exponent_in(tokens[at / 4], at % 2) + exponents[weight_of_sum(at)], -252);
+          const auto power = [](int exponent) { return float_of((exponent + 127) << 23); };
+          sums[part][at] =
+              fmaf(product[at] * power(joint >> 1), power(joint - (joint >> 1)), sums[part][at]);
+        }
+        pin(sums[part]);
+      }
     }
   }
 

@@ -38,6 +38,10 @@ struct Decoding {
   int window_low = 0;
   int window_span = 0;
   int least_factor = 0;  // The exponent of the factor at the window's low end.
+  // For two scales' distances above that end, each plus 0x8000: what they are taken from to see
+  // whether they pass the window, and what turns them into factors once they are shifted.
+  uint32_t window_end = 0;
+  uint32_t factor_offset = 0;
 
   constexpr Decoding() = default;
   constexpr Decoding(DataType element_type, DataType wide_type) {
@@ -60,6 +64,8 @@ struct Decoding {
     window_span = std::min(wide.bias, wide.bias - top - raw_exponent) - least_factor;
     window_low =
         is_half ? 127 + 4 - top - window_span : 127 + kBfloat16Unit + least_factor + raw_exponent;
+    window_end = twice(0x10000 + window_span);
+    factor_offset = (twice(least_factor + wide.bias) - twice(0x8000)) << wide.mantissa_bits;
   }
 
   // What a row's sums must be multiplied by, as an exponent, if its window starts at `low`.

@@ -6,7 +6,7 @@
 namespace blockscale::cuda::fused {
 namespace {
 
-constexpr int kFinishThreads = 128;
+BLOCKSCALE_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 
 // A thread block's part of a tile: every `token_step`-th token from `first_token`.
 struct Part {
@@ -17,14 +17,22 @@ struct Part {
   int token_step = 1;
 };
 
+constexpr int kSuspectWords = sizeof(Suspects) / 4;
+static_assert(kSuspectWords * (Tiling::kMostParts + 2) <= 128);
+
+BLOCKSCALE_DEVICE uint32_t suspect_word(const Suspects* first, int index) {
+  return reinterpret_cast<const uint32_t*>(first)[index];
+}
+
 BLOCKSCALE_DEVICE uint32_t unfit_tokens(const Suspects& suspects) {
-  return *reinterpret_cast<const uint32_t*>(&suspects.tokens);
+  return suspect_word(&suspects, offsetof(Suspects, tokens) / 4);
 }
 
 BLOCKSCALE_DEVICE bool has_suspects(const Suspects& suspects) {
-  const auto* fours = reinterpret_cast<const uint4*>(&suspects.weights);
-  const auto any = [](const uint4& four) { return four.x | four.y | four.z | four.w; };
-  return (any(fours[0]) | any(fours[1]) | unfit_tokens(suspects)) != 0;
+  uint32_t any = 0;
+#pragma unroll
+  for (int index = 0; index < kSuspectWords; ++index) any |= suspect_word(&suspects, index);
+  return any != 0;
 }
 
 // By a whole warp.
@@ -51,7 +59,7 @@ BLOCKSCALE_DEVICE double exact_sum(const MatmulProblem& p, int batch, int token,
   return sum;
 }
 
-__device__ __noinline__ void recompute(const Product& p, Part part) {
+BLOCKSCALE_DEVICE void recompute(const Product& p, const Part& part) {
   const Place& place = part.place;
   const Destination to = Destination::in_c(p, place);
   auto turn = static_cast<int>(threadIdx.x / 32);
@@ -63,7 +71,7 @@ __device__ __noinline__ void recompute(const Product& p, Part part) {
     }
     for (int token = part.first_token; is_suspect != 0 && token < place.tokens;
          token += part.token_step) {
-      if (++turn % (kFinishThreads / 32) != 0) continue;
+      if (++turn % (block_threads() / 32) != 0) continue;
       const double sum =
           exact_sum(p.problem, place.batch, place.token + token, place.weight + weight) +
           bias_of(p, place, weight);
@@ -75,60 +83,94 @@ __device__ __noinline__ void recompute(const Product& p, Part part) {
   }
 }
 
-// A thread adds four neighbouring weights, for two tokens at a time.
-BLOCKSCALE_DEVICE void add_shares(const Product& p, const Part& part, const Destination& to,
-                                  const float* partial_sums) {
-  constexpr int kAcross = kTileWeights / 4;
-  constexpr int kTokensAtOnce = 2;
-  constexpr int kSharesAtOnce = 4;
-  const auto weight = static_cast<int>(threadIdx.x % kAcross * 4);
-  const int count = part.place.weights - weight;
-  if (count <= 0) return;
-  std::array<float, 4> bias;
-#pragma unroll
-  for (int at = 0; at < 4; ++at) bias[at] = bias_of(p, part.place, weight + at);
-  const auto* fours = reinterpret_cast<const float4*>(partial_sums + weight);
-  const int step = part.token_step * (kFinishThreads / kAcross);
+// A thread's share of adding a split tile: four neighbouring weights, for some of its tokens.
+template <class Item>
+class Adder {
+  static constexpr int kAcross = kTileWeights / 4;
+
+ public:
+  BLOCKSCALE_DEVICE Adder(const Product& p, const Schedule& schedule, const Part& part)
+      : to_(Destination::in_c(p, part.place)),
+        shares_(part.shares),
+        share_step_(p.tiling.tokens * kAcross) {
+    const auto weight = static_cast<int>(threadIdx.x % kAcross * 4);
+    const int token = part.first_token + static_cast<int>(threadIdx.x / kAcross) * part.token_step;
+    step_ = part.token_step * (block_threads() / kAcross);
+    weights_ = part.place.weights - weight;
+    tokens_ = weights_ > 0 && part.shares > 1 ? part.place.tokens - token : 0;
+    from_ =
+        reinterpret_cast<const float4*>(partial_sums_of(p, schedule, part.first_share) + weight) +
+        token * kAcross;
+    result_ = static_cast<Item*>(to_.first) + token * to_.pitch + weight * to_.step;
 #pragma unroll 1
-  for (int token = part.first_token + static_cast<int>(threadIdx.x / kAcross) * part.token_step;
-       token < part.place.tokens; token += kTokensAtOnce * step) {
-    const auto has = [&](int which) { return token + which * step < part.place.tokens; };
-    std::array<float4, kTokensAtOnce> sums{};
+    for (int at = 0; at < 4 && p.problem.bias.is_present(); ++at)
+      bias_ = {bias_.y, bias_.z, bias_.w, bias_of(p, part.place, weight + at)};
+    // All of that is worked out before the wait for the product.
+    asm volatile("" : "+l"(from_), "+l"(result_), "+r"(tokens_), "+r"(step_));
+  }
+
+  BLOCKSCALE_DEVICE void run() {
+    if (tokens_ <= 2 * step_) {
+      add<2, 4>();
+    } else if (shares_ == 2) {
+      add<8, 2>();
+    } else {
+      add<4, 4>();
+    }
+  }
+
+ private:
+  // It loads this many tokens and shares at once.
+  template <int kTokens, int kShares>
+  BLOCKSCALE_DEVICE void add() {
 #pragma unroll 1
-    for (int share = 0; share < part.shares; share += kSharesAtOnce) {
-      std::array<float4, size_t{kTokensAtOnce} * kSharesAtOnce> loaded{};
+    for (; tokens_ > 0; tokens_ -= kTokens * step_, from_ += kTokens * step_ * kAcross) {
+      std::array<float4, kTokens> sums;
+      sums.fill(bias_);
+#pragma unroll 1
+      for (int share = 0; share < shares_; share += kShares) {
+        std::array<float4, size_t{kTokens} * kShares> loaded;
+        const auto has = [&](int at) {
+          return at % kTokens * step_ < tokens_ && share + at / kTokens < shares_;
+        };
 #pragma unroll
-      for (int at = 0; at < kTokensAtOnce * kSharesAtOnce; ++at) {
-        const int which = at % kTokensAtOnce;
-        if (has(which) && share + at / kTokensAtOnce < part.shares)
-          loaded[at] = __ldcg(
-              fours +
-              ((share + at / kTokensAtOnce) * p.tiling.tokens + token + which * step) * kAcross);
+        for (int at = 0; at < kTokens * kShares; ++at)
+          loaded[at] = has(at) ? __ldcg(from_ + ((share + at / kTokens) * share_step_ +
+                                                 at % kTokens * step_ * kAcross))
+                               : float4{};
+#pragma unroll
+        for (int at = 0; at < kTokens * kShares; ++at) {
+          float4& sum = sums[at % kTokens];
+          sum = {sum.x + loaded[at].x, sum.y + loaded[at].y, sum.z + loaded[at].z,
+                 sum.w + loaded[at].w};
+        }
       }
 #pragma unroll
-      for (int at = 0; at < kTokensAtOnce * kSharesAtOnce; ++at) {
-        float4& sum = sums[at % kTokensAtOnce];
-        sum = {sum.x + loaded[at].x, sum.y + loaded[at].y, sum.z + loaded[at].z,
-               sum.w + loaded[at].w};
+      for (int at = 0; at < kTokens; ++at, result_ += step_ * to_.pitch) {
+        if (at * step_ >= tokens_) break;
+        to_.store(result_, weights_, sums[at].x, sums[at].y);
+        to_.store(result_ + 2 * to_.step, weights_ - 2, sums[at].z, sums[at].w);
       }
     }
-    to.with_type([&](auto* first) {
-#pragma unroll
-      for (int which = 0; which < kTokensAtOnce; ++which) {
-        if (!has(which)) break;
-        auto* at = first + (token + which * step) * to.pitch + weight * to.step;
-        to.store(at, count, sums[which].x + bias[0], sums[which].y + bias[1]);
-        to.store(at + 2 * to.step, count - 2, sums[which].z + bias[2], sums[which].w + bias[3]);
-      }
-    });
   }
-}
+
+  Destination to_;
+  int shares_;
+  int share_step_;
+  int step_;     // From one of the thread's tokens to the next.
+  int tokens_;   // From its next one to the tile's end.
+  int weights_;  // The same from its first weight.
+  const float4* from_;
+  Item* result_;
+  float4 bias_{};
+};
 
 // The thread blocks take the tiles of the last round in turn.
 BLOCKSCALE_DEVICE Part own_part(const TileMap& map, const Schedule& schedule) {
+  if (schedule.sharers == 0) return {};
   const int left = schedule.shared_stages / schedule.stages;
   const auto block = static_cast<int>(blockIdx.x);
-  if (left == 0 || block >= static_cast<int>(gridDim.x) / left * left) return {};
+  if (block >= static_cast<int>(gridDim.x) / left * left) return {};
   const int index = block % left;
   const int first = schedule.sharer_of(index * schedule.stages);
   const int tile = schedule.whole_tiles + index;
@@ -137,48 +179,75 @@ BLOCKSCALE_DEVICE Part own_part(const TileMap& map, const Schedule& schedule) {
           static_cast<int>(gridDim.x) / left};
 }
 
-BLOCKSCALE_DEVICE void check_whole_tiles(const Product& p, const TileMap& map, int whole_tiles) {
+// Whether the thread finds a suspect in its few of the block's whole tiles.
+BLOCKSCALE_DEVICE bool suspects_whole_tiles(const Product& p, int whole_tiles) {
   bool is_suspect = false;
+#pragma unroll 1
   for (int64_t tile = blockIdx.x + int64_t{gridDim.x} * threadIdx.x; tile < whole_tiles;
-       tile += int64_t{gridDim.x} * kFinishThreads)
+       tile += int64_t{gridDim.x} * block_threads())
     is_suspect |= has_suspects(p.suspects[tile]);
-  if (__syncthreads_or(is_suspect) == 0) return;
-  for (auto tile = static_cast<int>(blockIdx.x); tile < whole_tiles;
-       tile += static_cast<int>(gridDim.x)) {
-    if (has_suspects(p.suspects[tile])) recompute(p, {map.place_of(tile), tile, 1});
+  return is_suspect;
+}
+
+// Not inlined, so that it costs the usual path no registers.
+__device__ __noinline__ void recompute_suspects(const Product& p, void* table) {
+  const TileMap map(p, table);
+  const Schedule schedule = map.schedule();
+  const auto blocks = static_cast<int>(gridDim.x);
+#pragma unroll 1
+  for (int tile = static_cast<int>(blockIdx.x) - blocks; tile < schedule.whole_tiles;
+       tile += blocks) {
+    if (tile < 0 || has_suspects(p.suspects[tile]))
+      recompute(p, tile < 0 ? own_part(map, schedule) : Part{map.place_of(tile), tile, 1});
   }
 }
 
+template <class Item>
 BLOCKSCALE_DEVICE void zero_rows(const Product& p, int first_row) {
+  const Destination to = Destination::in_c(p, {});
+#pragma unroll 1
   for (auto row = static_cast<int>(first_row + blockIdx.x); row < p.problem.m();
        row += static_cast<int>(gridDim.x)) {
-    const Destination to = Destination::in_c(p, {.token = row});
-    to.with_type([&](auto* first) {
-      for (auto weight = static_cast<int>(2 * threadIdx.x); weight < p.tiling.weights;
-           weight += 2 * kFinishThreads)
-        to.store(first + weight * to.step, p.tiling.weights - weight, 0, 0);
-    });
+#pragma unroll 1
+    for (auto weight = static_cast<int>(2 * threadIdx.x); weight < p.tiling.weights;
+         weight += 2 * block_threads())
+      to.store(static_cast<Item*>(to.first) + row * to.pitch + weight * to.step,
+               p.tiling.weights - weight, 0, 0);
   }
 }
 
-// It starts once the product has waited for all earlier kernels, so the offsets are final.
-__global__ void __maxnreg__(64) finish(const __grid_constant__ Product p) {
+// It starts once the product has waited for all earlier kernels, so all inputs are final, and
+// nothing else uses c.
+template <class Item>
+__global__ void __maxnreg__(112) finish(const __grid_constant__ Product p) {
   extern __shared__ __align__(8) uint8_t table[];  // NOLINT(modernize-avoid-c-arrays)
   admit_next_kernel();
+  TRACE(6);
+  warm_parameters(p);
   const TileMap map(p, table);
-  map.scan();
-  const Schedule schedule = p.tiling.schedule(map.tiles());
+  if (threadIdx.x < 128) map.scan();
+  __syncthreads();
+  const Schedule schedule = map.schedule();
   const Part part = own_part(map, schedule);
-  const Destination to = Destination::in_c(p, part.place);
-  const float* partial_sums = partial_sums_of(p, schedule, part.first_share);
+  Adder<Item> adder(p, schedule, part);
+  const bool has_word = static_cast<int>(threadIdx.x) < part.shares * kSuspectWords;
+  if (p.problem.is_grouped()) zero_rows<Item>(p, map.first_spare_row());
+  TRACE(7);
   wait_for_previous_kernel();
-  const auto thread = static_cast<int>(threadIdx.x);
-  const bool is_suspect =
-      thread < part.shares && has_suspects(p.suspects[part.first_share + thread]);
-  if (part.shares > 1) add_shares(p, part, to, partial_sums);
-  if (__syncthreads_or(is_suspect) != 0) recompute(p, part);
-  if (schedule.whole_tiles > 0) check_whole_tiles(p, map, schedule.whole_tiles);
-  zero_rows(p, map.first_spare_row());
+  TRACE(8);
+  // A word a thread, which is not looked at until the sums are on their way.
+  uint32_t suspects =
+      has_word ? suspect_word(p.suspects + part.first_share, static_cast<int>(threadIdx.x)) : 0;
+  adder.run();
+  suspects |= suspects_whole_tiles(p, schedule.whole_tiles);
+  const bool has_any = __syncthreads_or(static_cast<int>(suspects)) != 0;
+  TRACE(9);
+  if (has_any) recompute_suspects(p, table);
+}
+
+ProductKernel finish_for(DataType result) {
+  if (result == DataType::FLOAT) return finish<float>;
+  return result == DataType::HALF ? finish<__half> : finish<__nv_bfloat16>;
 }
 
 }  // namespace
@@ -187,22 +256,25 @@ bool prepare_kernels(ProductKernel product, int shared_bytes) {
   check(cudaFuncSetAttribute(product, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "reserve shared memory");
   prefer_shared_memory(product);
-  prefer_shared_memory(finish);
-  prepare_token_copy();
+  for (const DataType type : {DataType::FLOAT, DataType::HALF, DataType::BFLOAT16})
+    prefer_shared_memory(finish_for(type));
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, finish), "describe a kernel");
+  check(cudaFuncGetAttributes(&attributes, finish<float>), "describe a kernel");
   return attributes.ptxVersion >= 90;
 }
 
-void launch_product(ProductKernel kernel, const Product& product, int blocks,
-                    const Launch& launch) {
-  const MatmulProblem& problem = product.problem;
-  launch_kernel(kernel, launch.overlaps, blocks, kSummingThreads + kLoadingThreads,
-                product.tiling.shared_bytes, launch.stream, product);
-  launch_kernel(finish, launch.overlaps, product.tiling.blocks * product.finish_waves,
-                kFinishThreads,
-                group_table_bytes(problem.is_grouped() ? problem.shape.batches() : 0),
-                launch.stream, product);
+void launch_product(ProductKernel kernel, const Product& p, const Queue& queue) {
+  const auto [stream, overlaps] = queue;
+  Launch{stream,
+         overlaps,
+         p.clusters * cluster_size(p.tiling.flavour),
+         summing_threads(p.tiling.flavour) + kLoadingThreads,
+         static_cast<size_t>(p.tiling.shared_bytes),
+         cluster_size(p.tiling.flavour)}(kernel, p);
+  const size_t table_bytes =
+      group_table_bytes(p.problem.is_grouped() ? p.problem.shape.batches() : 0);
+  Launch{stream, overlaps, p.finish_blocks, p.finish_threads, table_bytes}(
+      finish_for(p.problem.c.type), p);
 }
 
 }  // namespace blockscale::cuda::fused

@@ -11,7 +11,7 @@
 namespace blockscale::cuda::fused {
 
 // What one block's share of a tile could not multiply exactly.
-struct alignas(16) Suspects {
+struct alignas(4) Suspects {
   std::array<uint16_t, kTileWeights / 16> weights;  // A bit each.
   std::array<uint8_t, 4> tokens;                    // Any of them, as each loading warp found.
 };
@@ -24,6 +24,7 @@ struct Tokens {
   // If the rows are a copy, they are dense. Each then has a flag for each of its pieces, set where
   // BF16 could not hold a value, and may have a factor for its sums.
   int pieces = 0;
+  DataType element = DataType::NOT_SET;  // Set if the source is an MX format in aligned rows.
   uint8_t* unfit = nullptr;
   float* late_globals = nullptr;
 };
@@ -32,47 +33,53 @@ struct Product {
   CUtensorMap token_map;
   CUtensorMap weight_map;
   bool has_maps;
-  bool has_e4m3_scales;
+  bool has_skewed_scales;   // Some row of them starts within a word.
   bool has_paired_results;  // Two neighbours in a row of c can be stored at once.
   bool reads_weights_once;
   Tiling tiling;
+  Schedule schedule;  // Without groups.
+  int clusters;       // That have work.
   Decoding decoding;
   int slice_stages;  // The most that the tensor cores add up before an FP32 addition.
-  int prefetch_stages;
-  int finish_waves;
-  int scale_words;      // That hold a row's scales for a stage.
+  int finish_blocks;
+  int finish_threads;
+  int debug;
+  uint32_t* trace;
   int scale_row_shift;  // Rows that share their scales, as a power of two.
   int row_bytes;
   int scale_row_bytes;
   int64_t weight_pitch;  // In bytes.
   int64_t scale_pitch;
+  int64_t c_pitch;
+  int64_t c_step;
   Tokens tokens;
   float* partial_sums;
   Suspects* suspects;
   MatmulProblem problem;
 };
 
+struct WeightTypes {
+  DataType element;
+  DataType scale;
+};
+
 using ProductKernel = void (*)(Product);
 
 // For compute capability 9.0 only.
-ProductKernel wgmma_product(DataType weights, DataType tokens, int tile_tokens);
-ProductKernel portable_product(DataType weights, DataType tokens);
+ProductKernel hopper_product(const WeightTypes& weights, DataType tokens, Flavour flavour);
+ProductKernel portable_product(const WeightTypes& weights, DataType tokens);
 
 // Readies all of the route's kernels on the current device, and says whether they may overlap.
 bool prepare_kernels(ProductKernel product, int shared_bytes);
-void prepare_token_copy();
+void prepare_token_copy(DataType element);
 
-struct Launch {
+struct Queue {
   cudaStream_t stream;
   bool overlaps;
 };
 
-void launch_token_copy(const Operand& source, const Tokens& tokens, const Launch& launch);
+void launch_token_copy(const Operand& source, const Tokens& tokens, const Queue& queue);
 // The product, then a kernel that adds split tiles, recomputes suspects and zeroes spare rows.
-void launch_product(ProductKernel kernel, const Product& product, int blocks, const Launch& launch);
-
-// The product's thread block: four warpgroups that multiply, and one that loads.
-constexpr int kSummingThreads = 2 * kTileWeights;
-constexpr int kLoadingThreads = 128;
+void launch_product(ProductKernel kernel, const Product& product, const Queue& queue);
 
 }  // namespace blockscale::cuda::fused

@@ -2,7 +2,7 @@
 
 namespace blockscale::cuda::fused {
 
-ProductKernel portable_product(DataType weights, DataType tokens) {
+ProductKernel portable_product(const WeightTypes& weights, DataType tokens) {
   return product_for<Flavour::kPortable>(weights, tokens);
 }
 

@@ -4,202 +4,270 @@
 #pragma once
 
 #include "engines/cuda/fused/loader.cuh"
+#include "engines/cuda/fused/results.cuh"
 #include "engines/cuda/fused/weights.cuh"
 
 namespace blockscale::cuda::fused {
 
-enum class Flavour { kPortable, kNarrow, kWide };
-
-constexpr int most_tokens(Flavour flavour) {
-  return flavour == Flavour::kWide ? kWideTokens : kNarrowTokens;
-}
-
 // Calls use.operator()<width>() for a width from kLeast to kMost.
-template <int kLeast, int kMost, class Use>
+template <int kLeast, int kMost, int kWidest = kMost, class Use>
 BLOCKSCALE_DEVICE void with_tile_width(int tokens, const Use& use) {
-  constexpr int kMiddle = (kLeast + kMost) / 2 / kTokenStep * kTokenStep;
+  // The widest is the most usual, so it is told apart first.
+  constexpr int kMiddle =
+      kMost == kWidest ? kMost - kTokenStep : (kLeast + kMost) / 2 / kTokenStep * kTokenStep;
   if constexpr (kLeast == kMost) {
     use.template operator()<kLeast>();
   } else if (tokens <= kMiddle) {
-    with_tile_width<kLeast, kMiddle>(tokens, use);
+    with_tile_width<kLeast, kMiddle, kWidest>(tokens, use);
   } else {
-    with_tile_width<kMiddle + kTokenStep, kMost>(tokens, use);
+    with_tile_width<kMiddle + kTokenStep, kMost, kWidest>(tokens, use);
   }
 }
 
-// sums += half a stage's weights times the rows at `rows`.
-template <DataType kWide, Flavour kFlavour>
-BLOCKSCALE_DEVICE void multiply_half(Sums& sums, Fragments& weights, uint32_t rows, int tokens) {
-  if constexpr (kFlavour == Flavour::kPortable) {
-    const uint32_t lane = threadIdx.x % 32;
+// Both add half a stage's weights times the tokens at `rows` to the sums.
+template <DataType kWide, int kMostTokens>
+BLOCKSCALE_DEVICE void multiply_by_warps(Sums& sums, const Fragments& weights, const uint8_t* rows,
+                                         uint32_t offset, int tokens) {
 #pragma unroll
-    for (int first = 0; first < kNarrowTokens; first += kTokenStep) {
-      if (first >= tokens) break;
+  for (int first = 0; first < kMostTokens; first += 8) {
+    if (first > 0 && first >= tokens) break;
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const Fragment b =
-            load_matrices(rows + StageLayout<8>::token_offset(first + lane / 16 * 8 + lane % 8,
-                                                              step * 32 + lane / 8 % 2 * 16));
-        multiply_in_warp<kWide>(&sums[first / 2], weights[step], b[0], b[1]);
-        multiply_in_warp<kWide>(&sums[first / 2 + 4], weights[step], b[2], b[3]);
-      }
+    for (int piece = 0; piece < 2; ++piece) {
+      const uint4 b = *reinterpret_cast<const uint4*>(rows + (offset ^ 16 * piece) + first * 128);
+      multiply_in_warp<kWide>(&sums[first / 2], weights[2 * piece], b.x, b.y);
+      multiply_in_warp<kWide>(&sums[first / 2], weights[2 * piece + 1], b.z, b.w);
     }
-  } else {
-    for (Fragment& fragment : weights) pin(fragment);
-    with_tile_width<kTokenStep, most_tokens(kFlavour)>(tokens, [&]<int kWidth>() {
-      begin_products();
+  }
+}
+
+// It only starts the product. `rows` counts 16 bytes.
+template <DataType kWide, int kWidth, size_t kCount>
+BLOCKSCALE_DEVICE void multiply_by_warpgroup(std::array<float, kCount>& sums,
+                                             const Fragment& weights, uint32_t rows) {
+  constexpr int kFirst = kWidth <= 128 ? kWidth : 128;
+  multiply<kWide, kWide, kFirst>(sums, weights, matrix_descriptor(rows), 1);
+  if constexpr (kWidth > kFirst)
+    multiply<kWide, kWide, kWidth - kFirst, kFirst / 2>(sums, weights,
+                                                        matrix_descriptor(rows + 8 * kFirst), 1);
+}
+
+constexpr int stage_scales(DataType scale) {
+  return kStageDepth / (scale == DataType::FP8_E4M3 ? 16 : 32);
+}
+
+template <DataType kCodes, DataType kScale, DataType kWide, Flavour kFlavour>
+class Summer {
+  static constexpr int kBits = type_info(kCodes).bits;
+  static constexpr int kMostTokens = most_tokens(kFlavour);
+  static constexpr bool kIsPaired = kFlavour == Flavour::kPaired;
+  static constexpr bool kUsesWgmma = uses_wgmma(kFlavour);
+  using Layout = StageLayout<kBits, block_weights(kFlavour)>;
+  using Sums = TileSums<kFlavour>;
+  using OwnWeights = Weights<kCodes, kScale, kWide, kFlavour>;
+
+ public:
+  BLOCKSCALE_DEVICE Summer(const Product& p, uint8_t* memory)
+      : p_(p),
+        cursor_(memory, p.tiling, kFlavour, kBits),
+        token_offset_(opaque(own_run(0) / 4 * p.tiling.tokens * 128 +
+                             Layout::token_offset(threadIdx.x % 32 / 4, own_run(0) % 4 * 32))),
+        is_leader_(opaque(threadIdx.x % 32) == 0) {}
+
+  BLOCKSCALE_DEVICE void run() {
+#pragma unroll 1
+    for (;; cursor_.next_job()) {
+      cursor_.wait_until_planned();
+      const Job& job = cursor_.job();
+      const auto stages = static_cast<int>(uniform(job.stages));
+      if (stages == 0) return;
+      const auto tokens = static_cast<int>(uniform(job.place.tokens));
+      OwnWeights weights(p_, job);
+      Sums sums{};
+      pin(sums);
+      add_stages(job, stages, tokens, weights, sums);
+      const BothRows units{weights.unit(cursor_.stage(), 0), weights.unit(cursor_.stage(), 1)};
+      release();
+      const Product& p = p_;
+      TRACE(4);
+
+      const Results<kFlavour> results(sums, tokens);
+      report(job, weights.suspects() | (kWide == DataType::BFLOAT16 ? results.tiny_rows() : 0));
+      if (kWide == DataType::BFLOAT16 && p_.tokens.late_globals != nullptr)
+        results.scale_tokens(p_.tokens.late_globals + job.token_row);
+      results.store(p_, job, units);
+      TRACE(5);
+    }
+  }
+
+ private:
+  BLOCKSCALE_DEVICE void release() {
+    __syncwarp();
+    if (is_leader_) cursor_.empty().arrive();
+    if constexpr (kIsPaired) cursor_.empty().arrive_at_twin(blockIdx.x % 2 ^ 1);
+    cursor_.advance();
+  }
+
+  // The last stage stays held, for its global scales.
+  BLOCKSCALE_DEVICE void add_stages(const Job& job, int stages, int tokens, OwnWeights& weights,
+                                    Sums& sums) {
+    int halves =
+        2 * stages - (kUsesWgmma && !kIsPaired ? static_cast<int>(uniform(job.is_short)) : 0);
+    const bool has_weights =
+        uniform(first_weight<kFlavour>() + static_cast<int>(threadIdx.x / 128 * 64) <
+                    job.place.weights &&
+                !p_.debug) != 0;
+    cursor_.wait_until_full();
+    const Product& p = p_;
+    TRACE(16);
+    if (!has_weights) {
+#pragma unroll 1
+      for (; halves > 2; halves -= 2) {
+        release();
+        cursor_.wait_until_full();
+      }
+      return;
+    }
+    if constexpr (kScale == DataType::FP8_E4M3) weights.read_global_scales(cursor_.stage());
+#pragma unroll 1
+    while (true) {
+      weights.read_scales(cursor_.stage(), sums);
+      if constexpr (kIsPaired) {
+        add_both_halves(tokens, weights, sums);
+      } else {
+        add_half(0, tokens, weights, sums);
+        if (kUsesWgmma && halves == 1) return;
+        add_half(1, tokens, weights, sums);
+      }
+      halves -= 2;
+      if (halves == 0) return;
+      release();
+      cursor_.wait_until_full();
+    }
+  }
+
+  BLOCKSCALE_DEVICE uint32_t token_rows(int half) const {
+    return (shared_address(cursor_.stage() + Layout::kTokens) & 0x3ffff) / 16 +
+           half * p_.tiling.tokens * 8;
+  }
+
+  // The other three warpgroups fill the waits.
+  BLOCKSCALE_DEVICE void add_half(int half, int tokens, OwnWeights& weights, Sums& sums) const {
+    Fragments fragments = weights.decode(cursor_.stage(), half);
+    if constexpr (kUsesWgmma) {
+      for (Fragment& fragment : fragments) pin(fragment);
+      with_tile_width<kTokenStep, kMostTokens>(tokens, [&]<int kWidth>() {
+        begin_products();
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        multiply<kWide, kWide, kWidth>(sums, weights[step],
-                                       matrix_descriptor((rows & 0x3ffff) / 16 + 2 * step), 1);
+        for (int step = 0; step < 4; ++step)
+          multiply_by_warpgroup<kWide, kWidth>(sums, fragments[step], token_rows(half) + 2 * step);
+        commit_products();
+        finish_products(sums);
+      });
+    } else {
+      multiply_by_warps<kWide, kMostTokens>(sums, fragments, cursor_.stage() + Layout::kTokens,
+                                            token_offset_ ^ 32 * half, tokens);
+    }
+  }
+
+  // With only one other warpgroup, each product's weights are decoded while those before it run.
+  BLOCKSCALE_DEVICE void add_both_halves(int tokens, OwnWeights& weights, Sums& sums) const {
+    const auto add = [&]<int kWidth>() {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Fragments fragments = weights.decode(cursor_.stage(), half);
+#pragma unroll
+        for (int step = 0; step < 4; ++step) {
+          pin(fragments[step]);
+          begin_products();
+          multiply_by_warpgroup<kWide, kWidth>(sums, fragments[step], token_rows(half) + 2 * step);
+        }
       }
       commit_products();
       finish_products(sums);
-    });
-  }
-}
-
-// Calls visit(token, the sums of the thread's two weights) for its tokens in the tile.
-template <int kMostTokens, class Visit>
-BLOCKSCALE_DEVICE void for_each_token(Sums& sums, int tokens, const Visit& visit) {
-  const auto own = static_cast<int>(threadIdx.x % 4 * 2);
-#pragma unroll
-  for (int at = 0; at < kMostTokens / 4; ++at) {
-    const int token = at / 2 * 8 + at % 2;
-    if (token % kTokenStep == 0 && token >= tokens) break;
-    if (token + own < tokens)
-      visit(token, sums[at / 2 * 4 + at % 2], sums[at / 2 * 4 + 2 + at % 2]);
-  }
-}
-
-// `suspects` has a bit for each of the thread's weights.
-template <DataType kWide, int kMostTokens>
-BLOCKSCALE_DEVICE void store_sums(const Product& p, const Job& job, Sums& sums, int tokens,
-                                  const std::array<float, 2>& units, uint32_t suspects) {
-  const auto weight = static_cast<int>(threadIdx.x / 4 * 2);
-  const auto own = static_cast<int>(threadIdx.x % 4 * 2);
-  if constexpr (kWide == DataType::BFLOAT16) {
-    // Zero wraps round to the largest.
-    const auto order = [](float sum) { return 2 * bits_of(sum) - 1; };
-    std::array<uint32_t, 2> least{~0U, ~0U};
-    for_each_token<kMostTokens>(sums, tokens, [&](int, float x, float y) {
-      least = {min(least[0], order(x)), min(least[1], order(y))};
-    });
-    suspects |=
-        (least[0] < order(kLeastSafeSum) ? 1 : 0) | (least[1] < order(kLeastSafeSum) ? 2 : 0);
-    if (p.tokens.late_globals != nullptr) {
-      const float* factors = p.tokens.late_globals + job.token_row + own;
-      for_each_token<kMostTokens>(sums, tokens, [&](int token, float& x, float& y) {
-        x *= factors[token];
-        y *= factors[token];
-      });
+    };
+    // Only a small group's tile is narrower than 128.
+    if (tokens > 64) {
+      with_tile_width<128, kMostTokens>(tokens, add);
+    } else {
+      add.template operator()<64>();
     }
   }
-  suspects = uniform(suspects << weight % 16);
-  if (threadIdx.x % 32 == 0) {
-    uint16_t& stored = job.suspects->weights[threadIdx.x / 32];
-    stored = job.adds ? stored | suspects : suspects;
+
+  // `suspects` has a bit for each of the thread's weights.
+  BLOCKSCALE_DEVICE void report(const Job& job, uint32_t suspects) const {
+    suspects = uniform(suspects << OwnWeights::first_row() % 16);
+    if (!is_leader_) return;
+    uint16_t* stored = &job.suspects->weights[first_weight<kFlavour>() / 16 + threadIdx.x / 32];
+    __stwb(stored, job.adds ? *stored | suspects : suspects);
   }
 
-  std::array<float, 2> bias{};
-  if (job.takes_bias) bias = {bias_of(p, job.place, weight), bias_of(p, job.place, weight + 1)};
-  const Destination to = job.destination;
-  const int count = job.place.weights - weight;
-  const bool adds = job.adds;
-  to.with_type([&]<class Item>(Item* first) {
-    first += own * to.pitch + weight * to.step;
-    for_each_token<kMostTokens>(sums, tokens, [&](int token, float x, float y) {
-      Item* at = first + token * to.pitch;
-      if constexpr (std::is_same_v<Item, float>) {
-        if (adds) bias = {count > 0 ? at[0] : 0, count > 1 ? at[to.step] : 0};
-      }
-      to.store(at, count, fmaf(x, units[0], bias[0]), fmaf(y, units[1], bias[1]));
-    });
-  });
+  const Product& p_;
+  Cursor cursor_;
+  uint32_t token_offset_;
+  bool is_leader_;
+};
+
+constexpr int registers_of(Flavour flavour) {
+  if (flavour == Flavour::kPaired) return 168;
+  return flavour == Flavour::kFew ? 64 : (flavour == Flavour::kNarrow ? 80 : 96);
 }
 
-template <DataType kCodes, DataType kWide, Flavour kFlavour>
-BLOCKSCALE_DEVICE void sum_jobs(const Product& p, uint8_t* memory) {
-  constexpr int kBits = type_info(kCodes).bits;
-  Cursor cursor(memory, p.tiling, kBits);
-  const auto release = [&] {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) cursor.empty().arrive();
-    cursor.advance();
-  };
-#pragma unroll 1
-  for (int index = 0;; index = index + 1 == Control::kJobs ? 0 : index + 1) {
-    cursor.wait_until_full();
-    const Job& job = cursor.control().jobs[index];
-    auto halves = static_cast<int>(uniform(2 * job.stages));
-    if (halves == 0) return;
-    halves -= static_cast<int>(uniform(job.is_short));
-    const auto tokens = static_cast<int>(uniform(job.place.tokens));
-    const bool has_weights =
-        uniform(static_cast<int>(threadIdx.x / 128 * 64) < job.place.weights) != 0;
-    Weights<kCodes, kWide> weights(p, job, cursor.stage());
-    Sums sums{};
-    pin(sums);
-#pragma unroll 1
-    while (true) {
-      const uint8_t* stage = cursor.stage();
-      if (has_weights) {
-        weights.read_scales(stage, sums);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          if (half == halves) break;
-          Fragments fragments = weights.decode(stage, half);
-          multiply_half<kWide, kFlavour>(
-              sums, fragments,
-              shared_address(stage) + StageLayout<kBits>::kTokens + half * p.tiling.tokens * 128,
-              tokens);
-        }
-      }
-      halves -= 2;
-      if (halves <= 0) break;
-      release();
-      cursor.wait_until_full();
-    }
-    const std::array units{weights.unit(cursor.stage(), 0), weights.unit(cursor.stage(), 1)};
-    release();
-    store_sums<kWide, most_tokens(kFlavour)>(p, job, sums, tokens, units, weights.suspects());
-  }
-}
-
-template <DataType kCodes, DataType kWide, Flavour kFlavour>
-BLOCKSCALE_DEVICE void run_product(const Product& p) {
+template <DataType kCodes, DataType kScale, DataType kWide, Flavour kFlavour>
+__global__ void __maxnreg__(registers_of(kFlavour)) product(const __grid_constant__ Product p) {
   extern __shared__ __align__(1024) uint8_t memory[];  // NOLINT(modernize-avoid-c-arrays)
   auto& control = *reinterpret_cast<Control*>(memory);
+  TRACE(0);
   if (threadIdx.x < kMostRingSize) {
     control.full[threadIdx.x].init(kLoadingThreads + 1);
-    control.empty[threadIdx.x].init(kSummingThreads / 32);
+    control.empty[threadIdx.x].init(kTileWeights / 16);
   }
-  __syncthreads();
-  if (uniform(threadIdx.x < kSummingThreads) != 0) {
-    // They touch global memory only after a stage has come, and so after the previous kernel.
+  if (threadIdx.x - 32 < Control::kJobs) control.planned[threadIdx.x - 32].init(1);
+  if constexpr (kFlavour != Flavour::kPortable) {
+    if (threadIdx.x == 64 && p.has_maps) {
+      prefetch_map(p.weight_map);
+      prefetch_map(p.token_map);
+    }
+  }
+  warm_parameters(p);
+  constexpr bool kIsPaired = kFlavour == Flavour::kPaired;
+  __syncwarp();
+  if constexpr (kIsPaired) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
+  if (uniform(threadIdx.x < summing_threads(kFlavour)) != 0) {
+    // They write to global memory only after a stage has come, and so after the previous kernel.
     if constexpr (kFlavour == Flavour::kWide) asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
-    sum_jobs<kCodes, kWide, kFlavour>(p, memory);
+    if constexpr (kIsPaired) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    Summer<kCodes, kScale, kWide, kFlavour>(p, memory).run();
   } else {
     if constexpr (kFlavour == Flavour::kWide) asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
-    Loader<type_info(kCodes).bits, kFlavour != Flavour::kPortable>(p, memory).run();
+    if constexpr (kIsPaired) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    Loader<type_info(kCodes).bits, stage_scales(kScale), kFlavour>(p, memory).run();
   }
-}
-
-template <DataType kCodes, DataType kWide, Flavour kFlavour>
-__global__ void __maxnreg__(kFlavour == Flavour::kNarrow ? 80 : 96)
-    product(const __grid_constant__ Product p) {
-  run_product<kCodes, kWide, kFlavour>(p);
+  if constexpr (kIsPaired) {
+    // Neither block may leave while the other can still signal its barriers.
+    __syncwarp();
+    sync_cluster();
+  }
 }
 
 template <Flavour kFlavour>
-ProductKernel product_for(DataType weights, DataType tokens) {
+ProductKernel product_for(const WeightTypes& weights, DataType tokens) {
   using enum DataType;
-  const DataType codes =
-      weights == FP8_E5M2 ? FP8_E4M3 : (weights == FP6_E3M2 ? FP6_E2M3 : weights);
   ProductKernel kernel = nullptr;
-  visit_type<FP4_E2M1, FP6_E2M3, FP8_E4M3, MXINT8>(codes, [&]<DataType kCodes>() {
-    kernel = tokens == HALF ? product<kCodes, HALF, kFlavour> : product<kCodes, BFLOAT16, kFlavour>;
-  });
+  const auto choose = [&]<DataType kCodes, DataType kScale = FP8_E8M0>() {
+    kernel = tokens == HALF ? product<kCodes, kScale, HALF, kFlavour>
+                            : product<kCodes, kScale, BFLOAT16, kFlavour>;
+  };
+  if (weights.scale == FP8_E4M3) {
+    choose.template operator()<FP4_E2M1, FP8_E4M3>();
+  } else {
+    const DataType element = weights.element;
+    visit_type<FP4_E2M1, FP6_E2M3, FP8_E4M3, MXINT8>(
+        element == FP8_E5M2 ? FP8_E4M3 : (element == FP6_E3M2 ? FP6_E2M3 : element), choose);
+  }
   return kernel;
 }
 

@@ -11,9 +11,6 @@ namespace blockscale::cuda::fused {
 namespace {
 
 constexpr int kAlignment = 16;
-// The kernels count rows, tiles and stages in 32 bits.
-constexpr int64_t kMostRows = int64_t{1} << 27;
-constexpr int64_t kMostDepth = int64_t{1} << 23;
 
 int env(const char* name, int otherwise) {
   const char* value = std::getenv(name);
@@ -47,17 +44,22 @@ int64_t mapped_rows(const View& view, const Shape& shape, int64_t pitch) {
 
 bool has_e4m3_scales(const Operand& weights) { return weights.scale.type == DataType::FP8_E4M3; }
 
+bool is_mx(const Operand& operand, const Shape& shape) {
+  const auto& [data, scale, global] = operand;
+  return visit_element_type(data.type, []<DataType>() {}) && scale.slot >= 0 &&
+         scale.type == DataType::FP8_E8M0 && scale.block[shape.rank - 1] == 32 &&
+         !global.is_present();
+}
+
 bool can_decode(const Operand& weights, const Shape& shape) {
   const auto& [data, scale, global] = weights;
   const int64_t block = scale.block[shape.rank - 1];
-  const bool is_mx = visit_element_type(data.type, []<DataType>() {}) &&
-                     scale.type == DataType::FP8_E8M0 && block == 32 && !global.is_present();
   const bool is_nvfp4 = data.type == DataType::FP4_E2M1 && has_e4m3_scales(weights) &&
                         block == 16 && global.stride[shape.rank - 1] == 0;
   const bool has_scale_rows =
       scale.slot >= 0 && (scale.stride[shape.rank - 1] == 1 || shape.columns() <= block) &&
       std::has_single_bit(static_cast<uint64_t>(scale.block[shape.rank - 2]));
-  return (is_mx || is_nvfp4) && has_scale_rows && has_aligned_rows(data, shape);
+  return (is_mx(weights, shape) || is_nvfp4) && has_scale_rows && has_aligned_rows(data, shape);
 }
 
 bool is_plain_half(const Operand& tokens) {
@@ -69,67 +71,73 @@ std::string why_not(const MatmulProblem& problem) {
     return "decoding in registers needs weights in a named format, in aligned rows along K";
   if (!is_plain_half(problem.a) && significant_bits(problem.a, problem.shape) > kBfloat16Bits)
     return "the activations do not fit 16 bits";
+  if (std::abs(problem.c.stride[problem.shape.rank - 2]) >= int64_t{1} << 31)
+    return "the result's rows are too far apart";
   if (!is_wide_float(problem.c.type)) return "the result is not FP32, FP16 or BF16";
-  const int64_t batches = problem.shape.batches();
-  if (problem.is_grouped() && batches > kMostGroups) return "there are more than 1024 groups";
-  const int64_t rows = problem.is_grouped() ? problem.m() : batches * problem.m();
-  const int64_t steps = rows / kTokenStep + batches;
-  const bool is_large = std::max(rows, problem.n()) > kMostRows || problem.k > kMostDepth ||
-                        steps * ceil_div(problem.n(), kTileWeights) > kMostRows;
-  return is_large ? "the problem is too large to decode in registers" : "";
+  if (problem.is_grouped() && problem.shape.batches() > kMostGroups)
+    return "there are more than 1024 groups";
+  return can_count(problem) ? "" : "the problem is too large to decode in registers";
 }
 
 class Route {
  public:
-  Route(const MatmulProblem& problem, const Extents& extents, const Tiling& tiling,
-        const DeviceInfo& device, bool uses_wgmma) {
+  Route(const MatmulProblem& problem, const DeviceInfo& device, bool uses_wgmma) {
+    using enum Flavour;
     Product& p = product_;
     p.problem = problem;
-    p.tiling = tiling;
     plan_tokens();
     plan_weights();
     p.has_maps = uses_wgmma && token_rows_ > 0 && weight_rows_ > 0 && env("X_MAPS", 1);
+    const Extents extents = extents_of(problem);
+    const Tiling& tiling = p.tiling =
+        choose_tiling(extents, device, !uses_wgmma ? kPortable : (p.has_maps ? kPaired : kWide));
     p.reads_weights_once =
         env("X_ONCE", 1) &&
-        (problem.is_grouped() ? tiling.tokens < kWideTokens : problem.m() <= tiling.tokens);
+        (problem.is_grouped() ? tiling.tokens < 256 : problem.m() <= tiling.tokens);
+    p.c_pitch = problem.c.stride[problem.shape.rank - 2];
+    p.c_step = problem.c.stride[problem.shape.rank - 1];
     p.has_paired_results =
         problem.c.alignment >= 8 && problem.c.stride[problem.shape.rank - 1] == 1;
     for (int axis = 0; axis < problem.shape.rank - 1; ++axis)
       p.has_paired_results &= problem.c.stride[axis] % 2 == 0;
-    const bool needs_fp32_sums = problem.c.type == DataType::FLOAT && !problem.allows_fp8_sums;
-    p.slice_stages = needs_fp32_sums ? 32 : tiling.stages;
-    p.prefetch_stages = env("X_PF", 32) / extents.weight_bits;
-    p.finish_waves = env("X_WAVES", 1);
+    p.slice_stages = extents.slice_stages;
+    p.finish_blocks = device.multiprocessors;
+    p.finish_threads = tiling.flavour >= kWide ? 512 : 128;
+    p.debug = env("X_DEBUG", 0);
 
     const auto tiles = static_cast<int>(most_tiles(extents, tiling));
-    const Schedule schedule = tiling.schedule(tiles);
-    blocks_ = problem.is_grouped() || tiles >= tiling.blocks ? tiling.blocks : schedule.sharers;
-    const int shares = blocks_ + std::min(tiles, tiling.blocks);
-    suspects_offset_ = scratch_.reserve(int64_t{sizeof(Suspects)} * (tiles + blocks_));
+    const Schedule schedule = p.schedule = tiling.schedule(tiles);
+    p.clusters = problem.is_grouped()
+                     ? tiling.clusters
+                     : std::max(std::min(tiles, tiling.clusters), schedule.sharers);
+    const int shares = p.clusters + std::min(tiles, tiling.clusters);
+    suspects_offset_ = scratch_.reserve(int64_t{sizeof(Suspects)} * (tiles + p.clusters));
     if (problem.is_grouped() || schedule.splits_tiles())
       partial_sums_offset_ = scratch_.reserve(int64_t{4} * shares * tiling.tokens * kTileWeights);
 
-    const DataType element = problem.b.data.type;
-    kernel_ = uses_wgmma ? wgmma_product(element, p.tokens.rows.type, tiling.tokens)
-                         : portable_product(element, p.tokens.rows.type);
+    const WeightTypes types{problem.b.data.type, problem.b.scale.type};
+    kernel_ = uses_wgmma ? hopper_product(types, p.tokens.rows.type, tiling.flavour)
+                         : portable_product(types, p.tokens.rows.type);
     overlaps_ = prepare_kernels(kernel_, device.shared_bytes) && env("X_PDL", 1);
   }
 
   int64_t scratch_bytes() const { return scratch_.size(); }
 
   void run(const Call& call) const {
-    const Launch launch{static_cast<cudaStream_t>(call.stream), overlaps_};
+    const Queue queue{static_cast<cudaStream_t>(call.stream), overlaps_};
     Product p = product_;
     p.problem = bind_buffers(p.problem, call.buffers);
     p.partial_sums = reinterpret_cast<float*>(call.scratch + partial_sums_offset_);
     p.suspects = reinterpret_cast<Suspects*>(call.scratch + suspects_offset_);
+    if (const char* at = std::getenv("Y_TRACE"))
+      p.trace = reinterpret_cast<uint32_t*>(std::atoll(at));
     Tokens& tokens = p.tokens;
     tokens.rows.base = tokens.pieces > 0 ? call.scratch + rows_offset_ : p.problem.a.data.base;
     if (tokens.pieces > 0) {
       tokens.unfit = call.scratch + unfit_offset_;
       if (p.problem.a.global.is_present())
         tokens.late_globals = reinterpret_cast<float*>(call.scratch + late_globals_offset_);
-      launch_token_copy(p.problem.a, tokens, launch);
+      launch_token_copy(p.problem.a, tokens, queue);
     }
     if (p.has_maps) {
       p.token_map = make_tensor_map(
@@ -138,9 +146,9 @@ class Route {
       p.weight_map =
           make_tensor_map(p.problem.b.data.base, 1,
                           {{p.row_bytes, 1, stage_row_bytes(bit_width(p.problem.b.data.type))},
-                           {weight_rows_, p.weight_pitch, kTileWeights}});
+                           {weight_rows_, p.weight_pitch, block_weights(p.tiling.flavour)}});
     }
-    launch_product(kernel_, p, blocks_, launch);
+    launch_product(kernel_, p, queue);
   }
 
  private:
@@ -163,6 +171,9 @@ class Route {
       // Few rows are cut into pieces, so that more multiprocessors copy them.
       tokens.pieces = static_cast<int>(
           std::clamp<int64_t>(std::min(ceil_div(problem.k, 1024), 1024 / rows), 1, 8));
+      if (is_mx(problem.a, shape) && has_aligned_rows(problem.a.data, shape))
+        tokens.element = problem.a.data.type;
+      prepare_token_copy(tokens.element);
       rows_offset_ = scratch_.reserve(2 * rows * problem.k);
       unfit_offset_ = scratch_.reserve(rows * tokens.pieces);
       late_globals_offset_ = scratch_.reserve(4 * rows);
@@ -180,20 +191,18 @@ class Route {
     p.weight_pitch = pitch_of(data, shape) * bits / 8;
     weight_rows_ = mapped_rows(data, shape, pitch_of(data, shape));
 
-    p.has_e4m3_scales = has_e4m3_scales(p.problem.b);
     p.scale_pitch = scale.stride[shape.rank - 2];
     p.scale_row_bytes = static_cast<int>(ceil_div(shape.columns(), scale.block[shape.rank - 1]));
     p.scale_row_shift =
         std::min(std::countr_zero(static_cast<uint64_t>(scale.block[shape.rank - 2])), 31);
     bool is_aligned = scale.alignment >= 4;
     for (int axis = 0; axis < shape.rank - 1; ++axis) is_aligned &= scale.stride[axis] % 4 == 0;
-    p.scale_words = (p.has_e4m3_scales ? 2 : 1) + (is_aligned ? 0 : 1);
+    p.has_skewed_scales = !is_aligned;
   }
 
   Product product_{};
   ProductKernel kernel_ = nullptr;
   bool overlaps_ = false;
-  int blocks_ = 0;
   int64_t token_rows_ = 0;
   int64_t weight_rows_ = 0;
   RegionPlanner scratch_;
@@ -208,10 +217,7 @@ class Route {
 
 Answer plan(const MatmulProblem& problem, const DeviceInfo& device, bool uses_wgmma) {
   if (std::string reason = why_not(problem); !reason.empty()) return Declined{std::move(reason)};
-  const Extents extents = extents_of(problem);
-  const Tiling tiling = choose_tiling(extents, device, uses_wgmma);
-  if (tiling.ring_size == 0) return Declined{"the device has too little shared memory"};
-  const auto route = std::make_shared<const Route>(problem, extents, tiling, device, uses_wgmma);
+  const auto route = std::make_shared<const Route>(problem, device, uses_wgmma);
   return Step{uses_wgmma ? "fused decode, wgmma" : "fused decode, mma.sync", route->scratch_bytes(),
               [route](const Call& call) { route->run(call); }};
 }

@@ -11,6 +11,38 @@
 
 namespace blockscale::cuda::fused {
 
+#if 1
+BLOCKSCALE_DEVICE void stamp(const Product& p, int at) {
+  if (p.trace && blockIdx.x < 132) {
+    uint32_t t;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)::"memory");
+    p.trace[blockIdx.x * 64 + at] = t;
+  }
+}
+#define TRACE(at) \
+  if (threadIdx.x == 0) stamp(p, at)
+#define TRACE_L(at) \
+  if (threadIdx.x == 512) stamp(p_, at)
+#define TRACE_STAGE() \
+  if (traced < 48 && (traced++ & 3) == 0) TRACE(16 + traced / 4)
+#else
+#define TRACE(at)
+#define TRACE_L(at)
+#define TRACE_STAGE()
+#endif
+
+// Each line of a kernel's parameters is slow the first time. The warps fetch them side by side.
+BLOCKSCALE_DEVICE void warm_parameters(const Product& p) {
+  constexpr unsigned kLineWords = 16;
+  uint32_t any = 0;
+#pragma unroll 2
+  for (unsigned at = threadIdx.x / 32 * kLineWords; at < sizeof p / 4;
+       at += blockDim.x / 32 * kLineWords)
+    any |= reinterpret_cast<const uint32_t*>(&p)[at];
+  // The assembler drops loads whose results nothing uses.
+  if (uniform(any) == 0x5eed5eed) __nanosleep(0);
+}
+
 template <class Combine>
 BLOCKSCALE_DEVICE int over_earlier_lanes(int own, const Combine& combine) {
   const unsigned lane = threadIdx.x % 32;
@@ -23,6 +55,13 @@ BLOCKSCALE_DEVICE int over_earlier_lanes(int own, const Combine& combine) {
   return lane == 0 ? 0 : earlier;
 }
 
+// batch_origin(), quickly where there is at most one batch axis.
+BLOCKSCALE_DEVICE int64_t origin_of(const View& view, const Shape& shape, int batch) {
+  if (shape.rank == 2) return 0;
+  return shape.rank == 3 && view.block[0] == 1 ? batch * view.stride[0]
+                                               : batch_origin(view, shape, batch);
+}
+
 class TileMap {
  public:
   // `table` has group_table_bytes() of shared memory.
@@ -32,23 +71,28 @@ class TileMap {
   // A warpgroup reads the offsets, if there are any.
   BLOCKSCALE_DEVICE void scan() const {
     if (!p_.problem.is_grouped()) return;
-    const View& ends = p_.problem.group_ends;
     const auto thread = static_cast<int>(threadIdx.x % 128);
     sync_threads<128>(1);
-    for (int group = thread; group < count(); group += 128) {
-      const int stored = __ldcg(reinterpret_cast<const int*>(ends.base) + group * ends.stride[0]);
-      groups_[group + 1].row = static_cast<int>(clamped_group_end(stored, 0, p_.problem.m()));
-    }
+    for (int group = thread; group < count(); group += 128)
+      groups_[group + 1].row = stored_end(group);
     sync_threads<128>(1);
     if (thread < 32) scan_in_warp(thread);
     sync_threads<128>(1);
   }
 
-  BLOCKSCALE_DEVICE int tiles() const {
-    const int down = p_.problem.is_grouped() ? groups_[count()].tile
-                                             : static_cast<int>(p_.problem.shape.batches()) *
-                                                   p_.tiling.token_tiles(rows());
-    return down * p_.tiling.weight_tiles();
+  // Whether the offsets are in order, and as scan() found them. For the same warpgroup.
+  BLOCKSCALE_DEVICE bool is_current() const {
+    if (!p_.problem.is_grouped()) return true;
+    bool is_same = true;
+    for (auto group = static_cast<int>(threadIdx.x % 128); group < count(); group += 128)
+      is_same &= stored_end(group) == groups_[group + 1].row;
+    return uniform(all_threads<128>(1, is_same)) != 0;
+  }
+
+  BLOCKSCALE_DEVICE Schedule schedule() const {
+    return p_.problem.is_grouped()
+               ? p_.tiling.schedule(groups_[count()].tile * p_.tiling.weight_tiles())
+               : p_.schedule;
   }
 
   BLOCKSCALE_DEVICE int first_spare_row() const {
@@ -57,6 +101,7 @@ class TileMap {
 
   BLOCKSCALE_DEVICE Place place_of(int tile) const {
     const int across = p_.tiling.weight_tiles();
+    if (p_.problem.shape.rank == 2) return p_.tiling.place_of(tile, 0, 0, rows());
     const int down = tile / across;
     int batch = 0;
     Group first{};
@@ -84,6 +129,12 @@ class TileMap {
 
   BLOCKSCALE_DEVICE int count() const { return static_cast<int>(p_.problem.shape.dims[0]); }
   BLOCKSCALE_DEVICE int rows() const { return static_cast<int>(p_.problem.m()); }
+
+  BLOCKSCALE_DEVICE int stored_end(int group) const {
+    const View& ends = p_.problem.group_ends;
+    const int stored = __ldcg(reinterpret_cast<const int*>(ends.base) + group * ends.stride[0]);
+    return static_cast<int>(clamped_group_end(stored, 0, p_.problem.m()));
+  }
 
   // Each lane takes a run of groups.
   BLOCKSCALE_DEVICE void scan_in_warp(int lane) const {
@@ -120,6 +171,16 @@ BLOCKSCALE_DEVICE float* partial_sums_of(const Product& p, const Schedule& sched
   return p.partial_sums + int64_t{share - schedule.whole_tiles} * p.tiling.tokens * kTileWeights;
 }
 
+BLOCKSCALE_DEVICE void store_pair(float* at, float x, float y) {
+  __stwb(reinterpret_cast<float2*>(at), {x, y});
+}
+BLOCKSCALE_DEVICE void store_pair(__half* at, float x, float y) {
+  __stwb(reinterpret_cast<__half2*>(at), __floats2half2_rn(x, y));
+}
+BLOCKSCALE_DEVICE void store_pair(__nv_bfloat16* at, float x, float y) {
+  __stwb(reinterpret_cast<__nv_bfloat162*>(at), __floats2bfloat162_rn(x, y));
+}
+
 // Rows of tokens by weights: a tile of c, or partial sums.
 struct Destination {
   void* first;
@@ -129,10 +190,11 @@ struct Destination {
   bool is_paired;
 
   BLOCKSCALE_DEVICE static Destination in_c(const Product& p, const Place& place) {
-    const Matrix c = matrix_at(p.problem.c, p.problem.shape, place.batch);
-    const int64_t offset = c.origin + place.token * c.down.stride + place.weight * c.across.stride;
-    return {c.base + offset * (c.type == DataType::FLOAT ? 4 : 2), c.down.stride, c.across.stride,
-            c.type, p.has_paired_results};
+    const View& c = p.problem.c;
+    const int64_t offset = origin_of(c, p.problem.shape, place.batch) + place.token * p.c_pitch +
+                           place.weight * p.c_step;
+    return {c.base + offset * (c.type == DataType::FLOAT ? 4 : 2), p.c_pitch, p.c_step, c.type,
+            p.has_paired_results};
   }
 
   // Calls use(the first element, typed).
@@ -151,13 +213,7 @@ struct Destination {
   template <class Item>
   BLOCKSCALE_DEVICE void store(Item* at, int count, float x, float y) const {
     if (is_paired && count > 1) {
-      if constexpr (std::is_same_v<Item, float>) {
-        __stwb(reinterpret_cast<float2*>(at), {x, y});
-      } else if constexpr (std::is_same_v<Item, __half>) {
-        __stwb(reinterpret_cast<__half2*>(at), __floats2half2_rn(x, y));
-      } else {
-        __stwb(reinterpret_cast<__nv_bfloat162*>(at), __floats2bfloat162_rn(x, y));
-      }
+      store_pair(at, x, y);
     } else {
       if (count > 0) __stwb(at, Item(x));
       if (count > 1) __stwb(at + step, Item(y));

@@ -6,58 +6,116 @@
 namespace blockscale::cuda::fused {
 namespace {
 
-// Microseconds on an H100. Other GPUs are taken to keep its proportions.
-constexpr double kStart = 3.0;
-constexpr double kStageForEachBit = 0.185;  // To read the weights from memory.
-constexpr double kStageForEachToken = 0.0098;
-constexpr double kSplitForEachToken = 0.05;
-
-double stage_time(const Extents& extents, double tokens, bool has_wgmma) {
-  return std::max(kStageForEachBit * extents.weight_bits,
-                  kStageForEachToken * tokens * (has_wgmma ? 1 : 2));
-}
-
-// Of the batches that have rows, if those are spread at random.
-double typical_rows(const Extents& extents) {
-  if (!extents.is_grouped) return static_cast<double>(extents.m);
-  const double mean = static_cast<double>(extents.m) / static_cast<double>(extents.batches);
-  return std::min(mean + 3 * std::sqrt(mean) + 1, static_cast<double>(extents.m));
-}
+using enum Flavour;
 
 int env(const char* name, int otherwise) {
   const char* value = std::getenv(name);
   return value ? std::atoi(value) : otherwise;
 }
 
-}  // namespace
+// Times are microseconds on an H100. Other GPUs are taken to keep its proportions.
+struct Linear {
+  double fixed;
+  double each_token;
 
-Tiling choose_tiling(const Extents& extents, const DeviceInfo& device, bool has_wgmma) {
-  Tiling tiling;
-  tiling.weights = static_cast<int>(extents.n);
-  tiling.stages = static_cast<int>(ceil_div(extents.k, kStageDepth));
-  tiling.blocks = device.multiprocessors;
+  double at(double tokens) const { return fixed + each_token * tokens; }
+};
+
+struct Costs {
+  double start;   // And end.
+  Linear stage;   // With the weights in L2.
+  Linear result;  // Storing a tile.
+  Linear split;   // Every block storing partial sums instead, and adding them.
+};
+
+Costs costs_of(Flavour flavour) {
+  switch (flavour) {
+    case kFew:
+      return {5, {0.8, 0}, {0.4, 0}, {1, 0}};
+    case kNarrow:
+      return {5, {0.9, 0.004}, {0.4, 0.01}, {1, 0.05}};
+    case kWide:
+      return {7, {0.8, 0.006}, {0.4, 0.02}, {3, 0.055}};
+    case kPaired:
+      return {8, {0.55, 0.0028}, {0.4, 0.01}, {2, 0.04}};
+    default:
+      return {8, {0.8, 0.02}, {0.4, 0.01}, {2, 0.05}};
+  }
+}
+
+double stage_time(const Extents& extents, const Tiling& tiling, double tokens) {
+  constexpr double kReadingEachBit = 0.185;
+  const bool reads_weights_once = extents.is_grouped || extents.m <= tiling.tokens;
+  const double reading = kReadingEachBit * extents.weight_bits / cluster_size(tiling.flavour);
+  // A ring of two cannot hide the loads.
+  const double working = costs_of(tiling.flavour).stage.at(tokens) *
+                         (tiling.ring_size == 2 ? 1.2 : 1) * (extents.weight_bits > 4 ? 1.06 : 1);
+  return std::max(reads_weights_once ? reading : 0, working);
+}
+
+// What few groups will pass, if rows go to them at random.
+int64_t typical_rows(const Extents& extents) {
+  if (!extents.is_grouped) return extents.m;
+  const double mean = static_cast<double>(extents.m) / static_cast<double>(extents.batches);
+  return std::min(static_cast<int64_t>(mean + 2.5 * std::sqrt(mean) + 1), extents.m);
+}
+
+Tiling tiling_of(const Extents& extents, const DeviceInfo& device, Flavour flavour) {
+  Tiling tiling{.flavour = flavour,
+                .weights = static_cast<int>(extents.n),
+                .stages = static_cast<int>(ceil_div(extents.k, kStageDepth)),
+                .clusters = device.multiprocessors / cluster_size(flavour)};
   const int table_bytes = group_table_bytes(extents.is_grouped ? extents.batches : 0);
-  const auto ring_size = [&](int tokens) {
-    // The kernel that adds split tiles starts beside a narrow one, with a table of its own.
-    const int spare = tokens <= kNarrowTokens && has_wgmma ? table_bytes + 4096 : 0;
-    return std::min(env("X_RING", kMostRingSize),
-                    (device.shared_bytes - kControlBytes - table_bytes - spare) /
-                        stage_bytes(extents.weight_bits, tokens));
+  // The kernel that adds split tiles starts beside the narrow ones, with a table of its own.
+  const int spare = flavour == kFew || flavour == kNarrow ? table_bytes + 4096 : 0;
+  const auto bytes_of = [&](int tokens) {
+    return stage_bytes(flavour, extents.weight_bits, tokens);
   };
-  int widest = env("X_WIDE", has_wgmma ? kWideTokens : kNarrowTokens);
-  while (widest > 0 && ring_size(widest) < 2) widest -= kTokenStep;
-  if (widest == 0) return tiling;
+  const auto ring_size = [&](int tokens) {
+    const int room = device.shared_bytes - kControlBytes - table_bytes - spare;
+    return std::min(room / bytes_of(tokens), kMostRingSize);
+  };
+  int widest = most_tokens(flavour);
+  while (widest > kTokenStep && ring_size(widest) < 2) widest -= kTokenStep;
 
-  const auto rows = static_cast<int64_t>(typical_rows(extents));
+  const int64_t rows = typical_rows(extents);
   const int64_t even = round_up(ceil_div(rows, ceil_div(rows, widest)), kTokenStep);
   tiling.tokens = static_cast<int>(extents.is_grouped && rows > widest ? widest : even);
+  if (flavour == kPaired) tiling.tokens = std::max(tiling.tokens, 128);
   tiling.ring_size = ring_size(tiling.tokens);
-  tiling.shared_bytes = kControlBytes + table_bytes +
-                        tiling.ring_size * stage_bytes(extents.weight_bits, tiling.tokens);
-  tiling.split_cost = static_cast<float>(kSplitForEachToken * tiling.tokens /
-                                         stage_time(extents, tiling.tokens, has_wgmma)) *
+  tiling.shared_bytes = kControlBytes + table_bytes + tiling.ring_size * bytes_of(tiling.tokens);
+  tiling.split_cost = static_cast<float>(costs_of(flavour).split.at(tiling.tokens) /
+                                         stage_time(extents, tiling, tiling.tokens)) *
                       env("X_SPLIT", 100) / 100;
   return tiling;
+}
+
+}  // namespace
+
+bool can_count(const MatmulProblem& problem) {
+  constexpr int64_t kMostRows = int64_t{1} << 27;
+  constexpr int64_t kMostDepth = int64_t{1} << 23;
+  const int64_t batches = problem.shape.batches();
+  const int64_t rows = problem.is_grouped() ? problem.m() : batches * problem.m();
+  return std::max({rows, batches, problem.n()}) <= kMostRows && problem.k <= kMostDepth &&
+         (rows / kTokenStep + batches) * ceil_div(problem.n(), kTileWeights) <= kMostRows;
+}
+
+Tiling choose_tiling(const Extents& extents, const DeviceInfo& device, Flavour best) {
+  if (best == kPortable) return tiling_of(extents, device, kPortable);
+  if (const int forced = env("X_F", 0))
+    return tiling_of(extents, device, static_cast<Flavour>(forced));
+  const int64_t rows = typical_rows(extents);
+  Tiling chosen;
+  for (const Flavour flavour : {kFew, kNarrow, kWide, kPaired}) {
+    if (flavour > best) break;
+    const Tiling tiling = tiling_of(extents, device, flavour);
+    if (flavour == kFew || extents.is_grouped ||
+        expected_microseconds(extents, tiling) < expected_microseconds(extents, chosen))
+      chosen = tiling;
+    if (rows <= most_tokens(flavour)) break;
+  }
+  return chosen;
 }
 
 int64_t most_tiles(const Extents& extents, const Tiling& tiling) {
@@ -67,14 +125,15 @@ int64_t most_tiles(const Extents& extents, const Tiling& tiling) {
   return down * tiling.weight_tiles();
 }
 
-double expected_microseconds(const Extents& extents, const Tiling& tiling, bool has_wgmma) {
-  const Schedule schedule = tiling.schedule(static_cast<int>(most_tiles(extents, tiling)));
-  const int rounds = schedule.whole_tiles / tiling.blocks;
+double expected_microseconds(const Extents& extents, const Tiling& tiling) {
+  const auto tiles = static_cast<int>(most_tiles(extents, tiling));
+  const int left = tiles % tiling.clusters;
+  const int rounds = tiles / tiling.clusters;
   const double stages = static_cast<double>(rounds) * tiling.stages +
-                        tiling.tail_time(schedule.shared_stages / tiling.stages, schedule.sharers);
-  const double tokens = static_cast<double>(round_up(extents.m, kTokenStep)) /
-                        static_cast<double>(ceil_div(extents.m, tiling.tokens));
-  return kStart + stages * stage_time(extents, tokens, has_wgmma);
+                        tiling.tail_time(left, std::max(tiling.schedule(tiles).sharers, left));
+  const Costs costs = costs_of(tiling.flavour);
+  return costs.start + stages * stage_time(extents, tiling, tiling.tokens) +
+         (rounds + (left > 0 ? 1 : 0)) * costs.result.at(tiling.tokens);
 }
 
 }  // namespace blockscale::cuda::fused

@@ -13,12 +13,37 @@ namespace blockscale::cuda::fused {
 constexpr int kTileWeights = 256;
 // A tile's tokens are multiplied in a width that is a multiple of this.
 constexpr int kTokenStep = 16;
-// The narrow kernels leave enough registers for their neighbours in the stream to start beside
-// them.
-constexpr int kNarrowTokens = 64;
-constexpr int kWideTokens = 128;
+
+// The product's kernels. All but the widest leave enough registers for their neighbours in the
+// stream to start beside them.
+enum class Flavour {
+  kPortable,  // mma.sync and cp.async.
+  kFew,       // The others are Hopper's. This one has mma.sync too.
+  kNarrow,
+  kWide,
+  kPaired,  // A cluster of two blocks has each tile. They halve its weights, and share its tokens.
+};
+
+BLOCKSCALE_INLINE constexpr bool uses_wgmma(Flavour flavour) { return flavour >= Flavour::kNarrow; }
+BLOCKSCALE_INLINE constexpr int most_tokens(Flavour flavour) {
+  return flavour == Flavour::kFew
+             ? 16
+             : (flavour == Flavour::kWide ? 128 : (flavour == Flavour::kPaired ? 256 : 64));
+}
+BLOCKSCALE_INLINE constexpr int cluster_size(Flavour flavour) {
+  return flavour == Flavour::kPaired ? 2 : 1;
+}
+BLOCKSCALE_INLINE constexpr int block_weights(Flavour flavour) {
+  return kTileWeights / cluster_size(flavour);
+}
+// Four threads have each two weights.
+BLOCKSCALE_INLINE constexpr int summing_threads(Flavour flavour) {
+  return 2 * block_weights(flavour);
+}
+constexpr int kLoadingThreads = 128;
+
 constexpr int kMostGroups = 1024;
-constexpr int kMostRingSize = 10;
+constexpr int kMostRingSize = 4;  // More loads in flight only delay the first.
 
 // Shared memory holds this much for barriers and jobs, then the ring, then a table of groups.
 constexpr int kControlBytes = 2048;
@@ -29,8 +54,9 @@ constexpr int kScaleRowBytes = 16;
 BLOCKSCALE_INLINE constexpr int stage_row_bytes(int weight_bits) {
   return weight_bits == 4 ? kStageDepth / 2 : kStageDepth;
 }
-BLOCKSCALE_INLINE constexpr int stage_bytes(int weight_bits, int tokens) {
-  return kTileWeights * (stage_row_bytes(weight_bits) + kScaleRowBytes) + tokens * kStageDepth * 2;
+BLOCKSCALE_INLINE constexpr int stage_bytes(Flavour flavour, int weight_bits, int tokens) {
+  return block_weights(flavour) * (stage_row_bytes(weight_bits) + kScaleRowBytes) +
+         tokens * kStageDepth * 2;
 }
 constexpr int group_table_bytes(int64_t groups) {
   return groups == 0 ? 0 : 8 * static_cast<int>(groups + 1);
@@ -43,6 +69,9 @@ struct Extents {
   int64_t k = 0;
   int weight_bits = 0;
   bool is_grouped = false;
+  // The most that the tensor cores may add up before an FP32 addition. They truncate as they add,
+  // so a long sum of like signs drifts by more than an FP32 result may.
+  int slice_stages = 1 << 30;
 };
 
 inline Extents extents_of(const MatmulProblem& problem) {
@@ -51,7 +80,8 @@ inline Extents extents_of(const MatmulProblem& problem) {
           problem.n(),
           problem.k,
           type_info(problem.b.data.type).bits,
-          problem.is_grouped()};
+          problem.is_grouped(),
+          problem.c.type == DataType::FLOAT && !problem.allows_fp8_sums ? 32 : 1 << 30};
 }
 
 struct Place {
@@ -63,12 +93,15 @@ struct Place {
 };
 
 struct Tiling {
+  static constexpr int kMostParts = 12;
+
+  Flavour flavour = Flavour::kPortable;
   int tokens = 0;   // The most in a tile.
   int weights = 0;  // Of the whole problem.
   int stages = 0;
   int ring_size = 0;
   int shared_bytes = 0;
-  int blocks = 0;
+  int clusters = 0;
   // In the time of one stage: each block writing a tile's sums, and a later kernel adding them.
   float split_cost = 0;
 
@@ -77,6 +110,12 @@ struct Tiling {
 
   // Of one batch, whose rows are spread evenly over its tiles.
   BLOCKSCALE_INLINE Place place_of(int tile, int batch, int first_row, int rows) const {
+    const auto across = [&](int weight_tile, int token, int count) {
+      const int weight = weight_tile * kTileWeights;
+      return Place{batch, first_row + token, count, weight,
+                   std::min(weights - weight, int{kTileWeights})};
+    };
+    if (rows <= tokens) return across(tile, 0, rows);
     const int down = token_tiles(rows);
     const TilePlace place = Schedule{down, weight_tiles()}.place_of(tile);
     const int steps = (rows + kTokenStep - 1) / kTokenStep;
@@ -84,23 +123,20 @@ struct Tiling {
       return std::min(rows, kTokenStep * (at * (steps / down) + std::min(at, steps % down)));
     };
     const int token = row_of(place.token_tile);
-    const int weight = place.weight_tile * kTileWeights;
-    return {batch, first_row + token, row_of(place.token_tile + 1) - token, weight,
-            std::min(weights - weight, int{kTileWeights})};
+    return across(place.weight_tile, token, row_of(place.token_tile + 1) - token);
   }
 
   // The tiles that are left after the last whole round stay whole, or are each split alike, or are
-  // spread over all blocks.
+  // spread over all clusters.
   BLOCKSCALE_INLINE Schedule schedule(int tiles) const {
-    constexpr int kMostParts = 16;
-    const int left = tiles % blocks;
-    const int most = std::min(blocks, left * std::min(stages, kMostParts));
-    Schedule best{0, 0, stages, blocks, tiles - left, left * stages, left};
+    const int left = tiles % clusters;
+    const int most = std::min(clusters, left * std::min(stages, int{kMostParts}));
+    Schedule best{0, 0, stages, clusters, tiles - left, left * stages, left};
     if (left == 0) return best;
     const int even = most / left * left;
     if (tail_time(left, even) < tail_time(left, best.sharers)) best.sharers = even;
     if (tail_time(left, most) < tail_time(left, best.sharers)) best.sharers = most;
-    return best;
+    return best.sharers > left ? best : Schedule{0, 0, stages, clusters, tiles};
   }
 
   // In the time of one stage.
@@ -109,16 +145,19 @@ struct Tiling {
     const int own = (left * stages + sharers - 1) / sharers;
     const int parts = sharers % left == 0 ? sharers : sharers + left;
     return static_cast<float>(own) +
-           split_cost * static_cast<float>(parts) / static_cast<float>(blocks);
+           split_cost * static_cast<float>(parts) / static_cast<float>(clusters);
   }
 };
 
-// The ring's size is 0 if the device has too little shared memory.
-Tiling choose_tiling(const Extents& extents, const DeviceInfo& device, bool has_wgmma);
+// The kernels count rows, tiles and stages in 32 bits, and so do the functions below.
+bool can_count(const MatmulProblem& problem);
+
+// `best` is the last flavour that the device and the operands' layouts allow.
+Tiling choose_tiling(const Extents& extents, const DeviceInfo& device, Flavour best);
 
 // Exact without groups, and else the most that any offsets give.
 int64_t most_tiles(const Extents& extents, const Tiling& tiling);
 
-double expected_microseconds(const Extents& extents, const Tiling& tiling, bool has_wgmma);
+double expected_microseconds(const Extents& extents, const Tiling& tiling);
 
 }  // namespace blockscale::cuda::fused

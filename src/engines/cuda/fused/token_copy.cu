@@ -8,8 +8,30 @@ namespace {
 
 constexpr int kCopyThreads = 128;
 
+// For a named format's element in aligned rows, or any operand if kElement is NOT_SET.
+template <DataType kElement>
+BLOCKSCALE_DEVICE Chunk widened(const OperandMatrix& from, int64_t row, const Line& data,
+                                const Line& scales, uint32_t chunk, uint32_t& unfit) {
+  if constexpr (kElement == DataType::NOT_SET) {
+    return widened_chunk(from, true, row, int64_t{chunk} * kChunk, kChunk, unfit);
+  } else {
+    constexpr TypeInfo kInfo = type_info(kElement);
+    const auto packed = reinterpret_cast<const PackedChunk<kInfo.bits>*>(
+        data.base + first_byte(data.origin, kInfo.bits))[chunk];
+    const float scale =
+        decode(type_info(DataType::FP8_E8M0),
+               scales.base[scales.origin + chunk / (32 / kChunk) * scales.axis.stride]);
+    Chunk values;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i)
+      values[i] = checked_product(decode(kInfo, packed.code(i)), scale, unfit);
+    return values;
+  }
+}
+
 // A thread block takes one piece of a row. It is small enough to start beside a narrow product.
-__global__ void __maxnreg__(48)
+template <DataType kElement>
+__global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 40)
     copy_tokens(const __grid_constant__ Operand source, const __grid_constant__ Tokens tokens) {
   admit_next_kernel();
   const Shape& shape = tokens.shape;
@@ -20,35 +42,43 @@ __global__ void __maxnreg__(48)
   const OperandMatrix from = matrix_at(source, shape, batch);
   auto* to = reinterpret_cast<PackedChunk<16>*>(tokens.rows.base) + index * tokens.pitch / kChunk;
   const auto chunks = static_cast<uint32_t>(shape.columns() / kChunk);
+  const Line data = from.data.row(row);
+  const Line scales = from.scale.row(row);
   wait_for_previous_kernel();
   uint32_t unfit = 0;
 #pragma unroll 1
   for (uint32_t at = piece * kCopyThreads + threadIdx.x; at < chunks;
        at += tokens.pieces * kCopyThreads) {
-    const Chunk values = widened_chunk(from, true, row, int64_t{at} * kChunk, kChunk, unfit);
+    const Chunk values = widened<kElement>(from, row, data, scales, at, unfit);
     Codes codes;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      codes[i] = tokens.rows.type == DataType::HALF ? encode(type_info(DataType::HALF), values[i])
-                                                    : bits_of(values[i]) >> 16;
+      codes[i] = kElement == DataType::NOT_SET && tokens.rows.type == DataType::HALF
+                     ? encode(type_info(DataType::HALF), values[i])
+                     : bits_of(values[i]) >> 16;
     }
     to[at] = PackedChunk<16>::of(codes);
   }
   unfit = __syncthreads_or(static_cast<int>(unfit));
   if (threadIdx.x != 0) return;
   tokens.unfit[blockIdx.x] = unfit != 0;
-  if (piece == 0 && tokens.late_globals != nullptr)
+  if (kElement == DataType::NOT_SET && piece == 0 && tokens.late_globals != nullptr)
     tokens.late_globals[index] = late_global(from.global, row);
+}
+
+auto* kernel_for(DataType element) {
+  auto* kernel = copy_tokens<DataType::NOT_SET>;
+  visit_element_type(element, [&]<DataType kElement>() { kernel = copy_tokens<kElement>; });
+  return kernel;
 }
 
 }  // namespace
 
-void prepare_token_copy() { prefer_shared_memory(copy_tokens); }
+void prepare_token_copy(DataType element) { prefer_shared_memory(kernel_for(element)); }
 
-void launch_token_copy(const Operand& source, const Tokens& tokens, const Launch& launch) {
-  launch_kernel(copy_tokens, launch.overlaps,
-                tokens.shape.batches() * tokens.shape.rows() * tokens.pieces, kCopyThreads, 0,
-                launch.stream, source, tokens);
+void launch_token_copy(const Operand& source, const Tokens& tokens, const Queue& queue) {
+  Launch{queue.stream, queue.overlaps, tokens.shape.batches() * tokens.shape.rows() * tokens.pieces,
+         kCopyThreads}(kernel_for(tokens.element), source, tokens);
 }
 
 }  // namespace blockscale::cuda::fused

@@ -4,7 +4,6 @@
 
 #include "engines/cuda/fused/pipeline.cuh"
 #include "engines/cuda/kernels/wgmma.cuh"
-#include "problem/widening.hpp"
 
 namespace blockscale::cuda::fused {
 
@@ -33,40 +32,58 @@ struct Pair {
 // The four products of half a stage.
 using Fragments = std::array<Fragment, 4>;
 
+// wgmma reads the tokens in their own order, so each of a row's four threads takes two of every 8
+// codes. mma.sync takes any order, and there each thread has one block to itself. That block's two
+// runs of 16 are the halves of the stage, and two of the threads swap them to spare bank conflicts.
+BLOCKSCALE_DEVICE uint32_t own_run(int half) {
+  return 2 * (threadIdx.x % 4) + (half ^ threadIdx.x / 2 % 2);
+}
+
 // kCodes stands for all floating-point types of its width.
-template <DataType kCodes, DataType kWide>
+template <DataType kCodes, DataType kScale, DataType kWide, Flavour kFlavour>
 class Weights {
+  static constexpr bool kOwnsBlocks = !uses_wgmma(kFlavour);
   static constexpr int kBits = type_info(kCodes).bits;
   static constexpr bool kIsHalf = kWide == DataType::HALF;
+  static constexpr bool kHasE4m3Scales = kScale == DataType::FP8_E4M3;
   static constexpr bool kHasSpecials = kCodes == DataType::FP8_E4M3;
   static constexpr TypeInfo kWideInfo = type_info(kWide);
   static constexpr uint32_t kTopBits = twice(0x8000);
-  using Layout = StageLayout<kBits>;
+  using Layout = StageLayout<kBits, block_weights(kFlavour)>;
+  using Sums = TileSums<kFlavour>;
   using Two = Pair<kWide>;
+  // What a thread reads of one row for half a stage.
+  using Words = std::array<uint32_t, kOwnsBlocks ? kBits / 2 : 2 * kBits>;
 
  public:
   // The thread's rows are this one and the next. It shares them with three neighbours.
   BLOCKSCALE_DEVICE static uint32_t first_row() { return threadIdx.x / 4 * 2; }
 
-  BLOCKSCALE_DEVICE Weights(const Product& p, const Job& job, const uint8_t* first_stage)
+  BLOCKSCALE_DEVICE Weights(const Product& p, const Job& job)
       : p_(p),
-        codes_offset_(opaque(Layout::weight_offset(first_row(), 0))),
-        picker_(opaque(picker())) {
+        codes_offset_(opaque(Layout::weight_offset(
+            first_row(), kOwnsBlocks && kBits != 6 ? own_run(0) * 2 * kBits : 0))),
+        picker_(kOwnsBlocks ? 0 : opaque(picker())) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const auto skew = reinterpret_cast<uintptr_t>(scales_of(p, job, first_row() + row)) % 4;
+      const auto skew = reinterpret_cast<uintptr_t>(
+                            scales_of(p, job, first_weight<kFlavour>() + first_row() + row)) %
+                        4;
       scale_offsets_[row] =
-          (first_row() + row) * kScaleRowBytes + skew + quarter() * (has_e4m3_scales() ? 2 : 1);
+          (first_row() + row) * kScaleRowBytes + skew + quarter() * (kHasE4m3Scales ? 2 : 1);
     }
     window_ = twice(0x8000 - p.decoding.window_low);
-    if (!has_e4m3_scales()) return;
+  }
+
+  BLOCKSCALE_DEVICE void read_global_scales(const uint8_t* first_stage) {
     window_ = 0;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int exponent = exponent_of(split_global(global_scale(first_stage, row)).early);
+      const int exponent = exponent_of(global_scale(first_stage, row));
       const bool fits = exponent >= kLeastGlobalExponent && exponent <= kMostGlobalExponent;
       suspects_ |= (fits ? 0 : 1) << (16 * row);
-      window_ |= power(fits ? exponent - kRawFp4 - kBfloat16Unit : 0) << (16 * row);
+      if constexpr (!kIsHalf)
+        window_ |= power(fits ? exponent - kRawFp4 - kBfloat16Unit : 0) << (16 * row);
     }
   }
 
@@ -76,14 +93,15 @@ class Weights {
     const auto both = [&](int at) {
       return __byte_perm(bytes[scale_offsets_[0] + at], bytes[scale_offsets_[1] + at], 0x5410);
     };
-    if (has_e4m3_scales()) {
-      factors_ = {e4m3_factors(both(0)), e4m3_factors(both(1))};
+    if constexpr (kHasE4m3Scales) {
+      const int first = kOwnsBlocks ? static_cast<int>(own_run(0) % 2) : 0;
+      factors_ = {e4m3_factors(both(first)), e4m3_factors(both(first ^ 1))};
       return;
     }
     const uint32_t scales = both(0) & twice(0xff);
     // A half's top bit says that the scale has reached the window, or that it has not passed it.
     const uint32_t above_low = scales + window_;
-    const uint32_t below_top = twice(0x10000 + p_.decoding.window_span) - above_low;
+    const uint32_t below_top = p_.decoding.window_end - above_low;
     factors_[0] = e8m0_factors(above_low);
     if (__any_sync(kWholeWarp, (~(above_low & below_top) & kTopBits) != 0))
       factors_[0] = factors_outside_window(stage, scales, sums);
@@ -91,24 +109,12 @@ class Weights {
   }
 
   BLOCKSCALE_DEVICE Fragments decode(const uint8_t* stage, int half) {
-    std::array<std::array<uint32_t, 2 * kBits>, 2> words;
-#pragma unroll
-    for (int piece = 0; piece < kBits / 2; ++piece) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const uint4 four = *reinterpret_cast<const uint4*>(
-            stage + codes_offset(row, (half * kBits / 2 + piece) * 16));
-        words[row][4 * piece] = four.x;
-        words[row][4 * piece + 1] = four.y;
-        words[row][4 * piece + 2] = four.z;
-        words[row][4 * piece + 3] = four.w;
-      }
-    }
+    const std::array words{load_codes(stage, 0, half), load_codes(stage, 1, half)};
     Fragments fragments;
-    Two factors{};
+    Two factors = Two::of(factors_[half]);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      if (kBits == 4 || step % 2 == 0)
+      if (!kOwnsBlocks && (kHasE4m3Scales || step % 2 == 0))
         factors = Two::of(__shfl_sync(kWholeWarp, factors_[step % 2], 2 * half + step / 2, 4));
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
@@ -135,10 +141,11 @@ class Weights {
 
   // What turns the row's sums into real ones.
   BLOCKSCALE_DEVICE float unit(const uint8_t* last_stage, int row) const {
-    if (!has_e4m3_scales()) return power_of_two(p_.decoding.unit_exponent(window_low(row)));
+    if constexpr (!kHasE4m3Scales) return power_of_two(p_.decoding.unit_exponent(window_low(row)));
     const float global = global_scale(last_stage, row);
     return kIsHalf ? global * power_of_two(-kRawFp4 - kRawScale - kScaleLift)
-                   : split_global(global).late * power_of_two(kBfloat16Unit);
+                   : float_of((bits_of(global) & ~kInfinityBits) |
+                              bits_of(power_of_two(kBfloat16Unit)));
   }
 
  private:
@@ -153,7 +160,6 @@ class Weights {
   BLOCKSCALE_DEVICE static uint32_t power(int exponent) {
     return static_cast<uint32_t>(exponent + kWideInfo.bias) << kWideInfo.mantissa_bits;
   }
-  BLOCKSCALE_DEVICE bool has_e4m3_scales() const { return kBits == 4 && p_.has_e4m3_scales; }
   BLOCKSCALE_DEVICE int window_low(int row) const { return 0x8000 - half_of(window_, row); }
 
   BLOCKSCALE_DEVICE float global_scale(const uint8_t* stage, int row) const {
@@ -164,8 +170,22 @@ class Weights {
                                                  (first_row() + row) * kScaleRowBytes);
   }
 
-  BLOCKSCALE_DEVICE uint32_t codes_offset(int row, uint32_t byte) const {
-    return (codes_offset_ ^ byte ^ (kBits == 4 ? 0 : 16 * row)) + row * Layout::kRowBytes;
+  BLOCKSCALE_DEVICE Words load_codes(const uint8_t* stage, int row, int half) const {
+    constexpr int kEach = kOwnsBlocks ? (kBits == 6 ? 1 : kBits / 2) : 4;
+    struct alignas(4 * kEach) Piece {
+      std::array<uint32_t, kEach> words;
+    };
+    Words words;
+#pragma unroll
+    for (int word = 0; word < std::tuple_size_v<Words>; word += kEach) {
+      const uint32_t first = kOwnsBlocks && kBits == 6 ? own_run(half) : half;
+      const uint32_t byte = first * sizeof words + 4 * word;
+      const Piece piece = *reinterpret_cast<const Piece*>(
+          stage + (codes_offset_ ^ byte ^ (kBits == 4 ? 0 : 16 * row)) + row * Layout::kRowBytes);
+#pragma unroll
+      for (int at = 0; at < kEach; ++at) words[word + at] = piece.words[at];
+    }
+    return words;
   }
 
   // The selector under which each of two bytes becomes a sign-extended half.
@@ -181,39 +201,50 @@ class Weights {
                       : extending(2 * quarter(), 2 * quarter() + 1);
   }
 
-  BLOCKSCALE_DEVICE Two raw_pair(const std::array<uint32_t, 2 * kBits>& words, int eighth) const {
-    uint32_t codes = 0;
+  // The thread's pair of this index, each code at the top of a sign-extended byte.
+  BLOCKSCALE_DEVICE uint32_t pair_of_codes(const Words& words, int index) const {
     if constexpr (kBits == 4) {
+      const uint32_t word = words[kOwnsBlocks ? index / 4 : index];
       // Plain shifts go to the multiplier, which has enough to do.
-      const uint32_t word = words[eighth];
-      codes = permute(eighth % 2 == 0 ? word << 4 : __funnelshift_l(word, word, 4), word, picker_);
+      const uint32_t low =
+          !kOwnsBlocks && index % 2 == 0 ? word << 4 : __funnelshift_l(word, word, 4);
+      return permute(low, word, kOwnsBlocks ? extending(index % 4, index % 4 + 4) : picker_);
     } else if constexpr (kBits == 6) {
-      const uint64_t window = uint64_t{words[eighth * 3 / 2 + 1]} << 32 | words[eighth * 3 / 2];
-      const auto two = static_cast<uint32_t>(window >> (eighth % 2 * 16 + picker_));
-      codes = permute(two << 10, two << 4, extending(1, 5));
+      const int bit = index * (kOwnsBlocks ? 12 : 48);
+      const uint64_t window = uint64_t{words[min(bit / 32 + 1, static_cast<int>(words.size()) - 1)]}
+                                  << 32 |
+                              words[bit / 32];
+      const auto two = static_cast<uint32_t>(window >> (bit % 32 + picker_));
+      return permute(two << 10, two << 4, extending(1, 5));
+    } else if constexpr (kOwnsBlocks) {
+      return permute(words[index / 2], 0, extending(index % 2 * 2, index % 2 * 2 + 1));
     } else {
-      codes = permute(words[2 * eighth], words[2 * eighth + 1], picker_);
+      return permute(words[2 * index], words[2 * index + 1], picker_);
     }
+  }
+
+  BLOCKSCALE_DEVICE Two raw_pair(const Words& words, int index) const {
+    const uint32_t codes = pair_of_codes(words, index);
     if constexpr (kCodes == DataType::MXINT8)
       return Two::of(codes & twice(0x7f)) - Two::of(codes & twice(0x80));
     return Two::of(codes * p_.decoding.multiplier & p_.decoding.mask);
   }
 
   BLOCKSCALE_DEVICE uint32_t e8m0_factors(uint32_t above_low) const {
-    return ((above_low - kTopBits) << kWideInfo.mantissa_bits) +
-           power(p_.decoding.least_factor) * 0x10001U;
+    return (above_low << kWideInfo.mantissa_bits) + p_.decoding.factor_offset;
   }
 
   // From two sign-extended scales.
   BLOCKSCALE_DEVICE uint32_t e4m3_factors(uint32_t scales) {
-    constexpr Decoding kScale(DataType::FP8_E4M3, kWide);
+    constexpr Decoding kScales(DataType::FP8_E4M3, kWide);
     suspects_ |= ((scales & twice(0x7f)) + twice(1)) & twice(0x80);
     const Two lifted =
-        Two::of(scales * kScale.multiplier & kScale.mask) * Two::of(power(kScaleLift) * 0x10001U);
+        Two::of(scales * kScales.multiplier & kScales.mask) * Two::of(power(kScaleLift) * 0x10001U);
     return (kIsHalf ? lifted : lifted * Two::of(window_)).word();
   }
 
   BLOCKSCALE_DEVICE bool is_zero_block(const uint8_t* stage, int row) const {
+    const uint32_t thread = opaque(threadIdx.x);
     uint32_t magnitudes = 0;
 #pragma unroll
     for (int word = 0; word < kBits; ++word) {
@@ -221,7 +252,8 @@ class Weights {
 #pragma unroll
       for (int bit = 0; bit < 32; ++bit)
         signs |= (kCodes != DataType::MXINT8 && (32 * word + bit + 1) % kBits == 0 ? 1U : 0) << bit;
-      const uint32_t offset = codes_offset(row, 4 * (quarter() * kBits + word));
+      const uint32_t offset =
+          Layout::weight_offset(thread / 4 * 2 + row, 4 * (thread % 4 * kBits + word));
       magnitudes |= *reinterpret_cast<const uint32_t*>(stage + offset) & ~signs;
     }
     return magnitudes == 0;

@@ -28,25 +28,45 @@ BLOCKSCALE_DEVICE uint32_t uniform(uint32_t bits) { return __reduce_or_sync(kWho
 // time.
 BLOCKSCALE_DEVICE uint32_t opaque(uint32_t value) { return __shfl_xor_sync(kWholeWarp, value, 0); }
 
-// A kernel that overlaps may start while the one before it runs. It must have been built for
-// compute capability 9.0 or later, and waits for that one before it touches global memory.
-template <class... Parameters, class... Arguments>
-void launch_kernel(void (*kernel)(Parameters...), bool overlaps, int64_t blocks, int threads,
-                   size_t shared_bytes, cudaStream_t stream, const Arguments&... arguments) {
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{static_cast<unsigned>(blocks),
-                                  static_cast<unsigned>(threads),
-                                  shared_bytes,
-                                  stream,
-                                  &overlap,
-                                  overlaps ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
-}
+struct Launch {
+  cudaStream_t stream;
+  // A kernel that overlaps may start while the one before it runs. It must have been built for
+  // compute capability 9.0 or later, and waits for that one before it touches global memory.
+  bool overlaps;
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  int cluster_size = 1;
+
+  // Calls use(CUDA's form of it).
+  template <class Use>
+  void with_config(const Use& use) const {
+    std::array<cudaLaunchAttribute, 2> attributes{};
+    unsigned count = 0;
+    if (overlaps) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    use(cudaLaunchConfig_t{static_cast<unsigned>(blocks), static_cast<unsigned>(threads),
+                           shared_bytes, stream, attributes.data(), count});
+  }
+
+  template <class... Parameters, class... Arguments>
+  void operator()(void (*kernel)(Parameters...), const Arguments&... arguments) const {
+    with_config([&](const cudaLaunchConfig_t& config) {
+      check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+    });
+  }
+};
 
 template <class Kernel, class... Arguments>
-void launch_overlapped(Kernel kernel, const Arguments&... arguments) {
-  launch_kernel(kernel, true, arguments...);
+void launch_overlapped(Kernel kernel, int64_t blocks, int threads, size_t shared_bytes,
+                       cudaStream_t stream, const Arguments&... arguments) {
+  Launch{stream, true, blocks, threads, shared_bytes}(kernel, arguments...);
 }
 
 // Kernels share a multiprocessor only if they divide its memory alike.
@@ -101,6 +121,18 @@ BLOCKSCALE_DEVICE void sync_cluster() {
 template <int kCount>
 BLOCKSCALE_DEVICE void sync_threads(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
+}
+
+// The same, and whether all of them gave true.
+template <int kCount>
+BLOCKSCALE_DEVICE bool all_threads(int barrier, bool is_true) {
+  uint32_t all = is_true;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "+r"(all)
+      : "r"(barrier), "n"(kCount)
+      : "memory");
+  return all != 0;
 }
 
 // True in one lane of a warp that is all here.
@@ -161,15 +193,6 @@ struct Barrier {
 
 BLOCKSCALE_DEVICE void prefetch(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
-}
-
-BLOCKSCALE_DEVICE void prefetch_to_l2(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
-
-BLOCKSCALE_DEVICE void prefetch_box(const CUtensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-               "r"(column), "r"(row));
 }
 
 // Copies `count` of kBytes bytes, and zeroes the others.

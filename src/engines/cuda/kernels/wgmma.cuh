@@ -73,10 +73,13 @@ BLOCKSCALE_DEVICE void finish_products(std::array<float, kCount>& sums) {
   }
 // clang-format on
 
-// d = or += a (64 rows of 32 bytes, in registers) times b (kWidth such rows, in shared memory).
-template <DataType kA, DataType kB, int kWidth = 128>
-BLOCKSCALE_DEVICE void multiply(Sums& d, const Fragment& a, uint64_t b, uint32_t adds) {
-  static_assert(kWidth % 16 == 0 && kWidth <= 128);
+// The sums from kFirst on = or += a (64 rows of 32 bytes, in registers) times b (kWidth such rows,
+// in shared memory).
+template <DataType kA, DataType kB, int kWidth = 128, size_t kFirst = 0, size_t kCount>
+BLOCKSCALE_DEVICE void multiply(std::array<float, kCount>& sums, const Fragment& a, uint64_t b,
+                                uint32_t adds) {
+  static_assert(kWidth % 16 == 0 && kWidth <= 128 && kFirst + 64 <= kCount);
+  float* d = &sums[kFirst];
   BLOCKSCALE_WGMMA(FP8_E4M3, FP8_E4M3, "k32.f32.e4m3.e4m3", "")
   BLOCKSCALE_WGMMA(FP8_E4M3, FP8_E5M2, "k32.f32.e4m3.e5m2", "")
   BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E4M3, "k32.f32.e5m2.e4m3", "")

@@ -1,0 +1,88 @@
+// Where a thread's sums go: to partial sums, or into c. A thread
+// has two neighbouring weights, and two of every 8 tokens.
+#pragma once
+
+#include "engines/cuda/fused/pipeline.cuh"
+#include "engines/cuda/kernels/wgmma.cuh"
+
+namespace blockscale::cuda::fused {
+
+using BothRows = std::array<float, 2>;
+
+template <Flavour kFlavour>
+class Results {
+  using Sums = TileSums<kFlavour>;
+
+ public:
+  BLOCKSCALE_DEVICE Results(Sums& sums, int tokens) : sums_(sums), tokens_(tokens) {}
+
+  // A bit for each row that has a sum below kLeastSafeSum, other than zero.
+  BLOCKSCALE_DEVICE uint32_t tiny_rows() const {
+    // Zero wraps round to the largest.
+    const auto order = [](float sum) { return 2 * bits_of(sum) - 1; };
+    std::array<uint32_t, 2> least{~0U, ~0U};
+    for_each_token(
+        [&](int, float x, float y) { least = {min(least[0], order(x)), min(least[1], order(y))}; });
+    return (least[0] < order(kLeastSafeSum) ? 1 : 0) | (least[1] < order(kLeastSafeSum) ? 2 : 0);
+  }
+
+  BLOCKSCALE_DEVICE void scale_tokens(const float* factors) const {
+    for_each_token([&](int token, float& x, float& y) {
+      x *= factors[own_token() + token];
+      y *= factors[own_token() + token];
+    });
+  }
+
+  BLOCKSCALE_DEVICE void store(const Product& p, const Job& job, const BothRows& units) const {
+    const auto weight = first_weight<kFlavour>() + static_cast<int>(threadIdx.x / 4 * 2);
+    const int count = job.place.weights - weight;
+    if (count <= 0) return;
+    BothRows bias{};
+#pragma unroll 1
+    for (int row = 0; row < 2 && job.takes_bias; ++row)
+      bias = {bias[1], bias_of(p, job.place, weight + row)};
+    const Destination to = job.destination;
+    const bool adds = job.adds;
+    const auto pitch = static_cast<int>(to.pitch);
+    to.with_type([&]<class Item>(Item* first) {
+      first += own_token() * to.pitch + weight * to.step;
+      const auto store_each = [&](const auto& store_two) {
+        for_each_token(
+            [&](int token, float x, float y) { store_two(first + int64_t{token} * pitch, x, y); });
+      };
+      if (to.is_paired && count > 1 && !adds) {
+        store_each([&](Item* at, float x, float y) {
+          store_pair(at, fmaf(x, units[0], bias[0]), fmaf(y, units[1], bias[1]));
+        });
+        return;
+      }
+      store_each([&](Item* at, float x, float y) {
+        if constexpr (std::is_same_v<Item, float>) {
+          if (adds) bias = {at[0], count > 1 ? at[to.step] : 0};
+        }
+        __stwb(at, Item(fmaf(x, units[0], bias[0])));
+        if (count > 1) __stwb(at + to.step, Item(fmaf(y, units[1], bias[1])));
+      });
+    });
+  }
+
+ private:
+  BLOCKSCALE_DEVICE static int own_token() { return static_cast<int>(threadIdx.x % 4 * 2); }
+
+  // Calls visit(token less own_token(), its sums with the two weights) for those in the tile.
+  template <class Visit>
+  BLOCKSCALE_DEVICE void for_each_token(const Visit& visit) const {
+    const int own = tokens_ - own_token();
+#pragma unroll
+    for (int at = 0; at < most_tokens(kFlavour) / 4; ++at) {
+      const int token = at / 2 * 8 + at % 2;
+      if (token % kTokenStep == 0 && token > 0 && token >= tokens_) break;
+      if (token < own) visit(token, sums_[at / 2 * 4 + at % 2], sums_[at / 2 * 4 + 2 + at % 2]);
+    }
+  }
+
+  Sums& sums_;
+  int tokens_;
+};
+
+}  // namespace blockscale::cuda::fused
