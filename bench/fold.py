@@ -3,6 +3,7 @@ route's on the same input. Run it with PYTHONPATH=python:tests/python."""
 
 import argparse
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,12 @@ PERIOD = 512
 def measure(a: bs.Tensor, w: bs.Tensor) -> str:
     out = torch.full((len(a), len(w)), torch.nan, dtype=torch.bfloat16, device="cuda")
     call = functools.partial(bs.linear, a, bs.prepare(w), out=out)
-    times = race({"exact": [functools.partial(call, exact=True)], "fold": [call]}, "cuda", 3)
+    exact = functools.partial(call, exact=True)
+    # The setting is read when a plan is built, and the two calls have different plans.
+    for route, first_call in (("widened", exact), ("fold", call)):
+        os.environ["BLOCKSCALE_CUDA_ROUTE"] = route
+        first_call()
+    times = race({"exact": [exact], "fold": [call]}, "cuda", 3)
     with bs.record_plans() as plans:
         call()
     rows = slice(PERIOD // 2 - 8, PERIOD // 2 + 8)

@@ -27,6 +27,10 @@ class Case(NamedTuple):
             "" if self.out == "bfloat16" else f", {self.out} out"
         )
 
+    def weights(self, plain: list[Any]) -> list[Any]:
+        ws = [operand(w, self.w, not self.layout.endswith("-row")) for w in plain]
+        return [bs.prepare(w) for w in ws] if self.layout == "prepared" else ws
+
 
 USUAL = [
     "mxfp8:mxfp8",
@@ -61,14 +65,21 @@ def real(value: Any) -> Any:
     return (value.dequantize() if isinstance(value, bs.Tensor) else value).double()
 
 
-def our_calls(case: Case, x: Any, weights: list[Any]) -> tuple[list[Call], Any]:
+def relative_errors(out: Any, x: Any, w: Any, bias: Any = 0) -> tuple[float, float]:
+    """Of some rows of `out` against float64, and of the correctly rounded result."""
+    rows = torch.linspace(0, len(x) - 1, min(len(x), 64), device=out.device).long()
+    exact = real(x)[rows] @ real(w).T + bias
+    return (
+        float((out[rows] - exact).norm() / exact.norm()),
+        float((exact.to(out.dtype) - exact).norm() / exact.norm()),
+    )
+
+
+def our_calls(case: Case, x: Any, ws: list[Any]) -> tuple[list[Call], Any]:
     """The calls, and a function that describes what the last of them wrote."""
     a = operand(x, case.x, not case.layout.startswith("col-"))
-    ws = [operand(w, case.w, not case.layout.endswith("-row")) for w in weights]
-    if case.layout == "prepared":
-        ws = [bs.prepare(w) for w in ws]
     dtype = getattr(torch, case.out.replace("exact", "bfloat16"))
-    out = torch.full((len(x), len(weights[0])), torch.nan, dtype=dtype, device=x.device)
+    out = torch.full((len(x), len(ws[0])), torch.nan, dtype=dtype, device=x.device)
     calls: list[Call] = [
         functools.partial(bs.linear, a, w, out=out, exact=case.out == "exact") for w in ws
     ]
@@ -77,10 +88,7 @@ def our_calls(case: Case, x: Any, weights: list[Any]) -> tuple[list[Call], Any]:
     out.fill_(torch.nan)
 
     def verdict() -> str:
-        rows = torch.linspace(0, len(x) - 1, min(len(x), 64), device=x.device).long()
-        exact = real(a)[rows] @ real(ws[-1]).T
-        error = float((out[rows] - exact).norm() / exact.norm())
-        rounding = float((exact.to(dtype) - exact).norm() / exact.norm())
+        error, rounding = relative_errors(out, a, ws[-1])
         if not error <= (2e-5 if dtype == torch.float32 else 1.25 * rounding) or out.isnan().any():
             raise SystemExit(f"{case} is wrong: relative error {error:.2e}")
         route = plans[0].steps[0].removeprefix("matmul: ")
@@ -138,7 +146,7 @@ def compare(
     weights = [torch.randn(n, k, device=device).bfloat16() for _ in range(copies)]
     contenders, verdicts = peer_calls(x, weights), {}
     for case in cases:
-        contenders[str(case)], verdicts[str(case)] = our_calls(case, x, weights)
+        contenders[str(case)], verdicts[str(case)] = our_calls(case, x, case.weights(weights))
     times = race(contenders, device)
     if rate:
         times["hardware limit, 8-bit weights"] = max(2 * m * n * k / rate, n * k / bandwidth)

@@ -76,7 +76,8 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/fold/fold_weights.cu
     engines/cuda/fold/product.cu
     engines/cuda/fold/repack.cu
-    engines/cuda/fused/hopper_product.cu)
+    engines/cuda/fused/hopper_product.cu
+    engines/cuda/fused/hopper_thin_product.cu)
   set_target_properties(blockscale_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(blockscale_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include .)
   target_compile_options(blockscale_hopper PRIVATE ${cuda_options})

@@ -179,7 +179,7 @@ def _add_sums(
 def _add_bias_alone(
     recipe: Recipe, shapes: _Shapes, offsets: GraphTensor | None, bias: GraphTensor | None
 ) -> GraphTensor:
-    """Each row's bias. With groups that is a product of zeros: only a matmul knows whose a row is."""
+    """Each row's bias. With groups that is a product of zeros: only a matmul knows the groups."""
 
     def zeros(shape: Shape) -> GraphTensor:
         return recipe.declare("zeros", dense("float32", ()).broadcast("zeros", shape))

@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "blockscale/types.hpp"
 
@@ -79,6 +80,9 @@ BLOCKSCALE_INLINE constexpr bool is_wide_float(const TypeInfo& type) {
 }
 
 constexpr bool is_wide_float(DataType type) { return is_wide_float(type_info(type)); }
+
+template <DataType kType>
+using TypeTag = std::integral_constant<DataType, kType>;
 
 // Lifts a run-time type to a compile-time one: calls `visit.template operator()<T>()` for the
 // listed T that equals `type`, and returns whether there was one.

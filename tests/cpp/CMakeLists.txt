@@ -10,6 +10,7 @@ add_executable(blockscale_tests
   execute_test.cpp
   fold_test.cpp
   format_test.cpp
+  fused_test.cpp
   json_test.cpp
   life_cycle_test.cpp
   quantize_node_test.cpp
@@ -17,7 +18,8 @@ add_executable(blockscale_tests
   tiling_test.cpp
   validate_test.cpp)
 if(BLOCKSCALE_HAS_CUDA)
-  target_sources(blockscale_tests PRIVATE cuda_test.cpp fold_gpu_test.cpp matmul_descriptor_test.cpp)
+  target_sources(blockscale_tests PRIVATE cuda_test.cpp matmul_descriptor_test.cpp
+                 routes_gpu_test.cpp)
 endif()
 target_include_directories(blockscale_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(blockscale_tests PRIVATE -O1)

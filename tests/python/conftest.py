@@ -21,6 +21,8 @@ CPU_FLAGS = {
     "avx2": "avx2",
     "portable": "",
 }
+# The tests' problems are small, so the routes for large ones are asked for by name.
+CUDA_TARGETS = ["cuda", "cuda-fold", "cuda-widened", "reference-cuda"]
 
 
 @dataclasses.dataclass
@@ -73,23 +75,21 @@ def make_target(name, monkeypatch):
     engine, _, variant = name.partition("-")
     if "cuda" in name:
         require_gpu()
-        yield Target(engine, "cuda")
-        return
-    if variant:
+        if engine == "cuda" and variant:
+            monkeypatch.setenv("BLOCKSCALE_CUDA_ROUTE", variant)
+    elif variant:
         if CPU_FLAGS[variant] not in Path("/proc/cpuinfo").read_text():
             pytest.skip(f"the processor lacks {variant}")
         monkeypatch.setenv("BLOCKSCALE_CPU_ISA", variant)
-    # The instruction set is chosen when a plan is built.
+    # Instruction set and route are chosen when a plan is built.
     forget_plans()
-    yield Target(engine, "cpu")
+    yield Target(engine, "cuda" if "cuda" in name else "cpu")
     forget_plans()
 
 
-@pytest.fixture(
-    params=["reference", *(f"cpu-{isa}" for isa in CPU_FLAGS), "cuda", "reference-cuda"]
-)
+@pytest.fixture(params=["reference", *(f"cpu-{isa}" for isa in CPU_FLAGS), *CUDA_TARGETS])
 def target(request, monkeypatch):
-    """Every engine, on every instruction set."""
+    """Every engine, on every instruction set and route."""
     yield from make_target(request.param, monkeypatch)
 
 

@@ -64,7 +64,9 @@ def test_every_code_under_every_scale(cuda, form, dtype):
     [
         (1, 1, 32),
         (1, 5000, 4096),
+        (8, 11001, 1184),
         (16, 257, 288),
+        (15, 30000, 2080),
         (17, 2880, 2880),
         (33, 1001, 576),
         (64, 35000, 160),
@@ -73,6 +75,7 @@ def test_every_code_under_every_scale(cuda, form, dtype):
         (128, 520, 1024),
         (129, 64, 2080),
         (257, 1100, 416),
+        (250, 8000, 1312),
         (1500, 3100, 352),
     ],
 )
@@ -103,7 +106,7 @@ def test_long_sums_of_ordinary_data(cuda, name, form, rng):
 
 
 @pytest.mark.parametrize(
-    ("a_batch", "w_batch"), [((3,), (3,)), ((), (2,)), ((4,), ()), ((2, 1), (1, 3))]
+    ("a_batch", "w_batch"), [((3,), (3,)), ((), (2,)), ((4,), ()), ((2, 3), (2, 3))]
 )
 @pytest.mark.parametrize("kind", ["bfloat16", "mxfp4"])
 @pytest.mark.parametrize("m", [1, 70])
@@ -143,8 +146,9 @@ def test_scales_shared_by_rows_and_global_scales_of_rows(cuda, rng):
 
 @pytest.mark.parametrize("case", hostile.CASES)
 @pytest.mark.parametrize("form", ["mxfp8_e4m3", "mxfp4"])
-def test_hostile_input(cuda, case, form, rng):
-    sides = hostile.CASES[case](20, 270, 1024, rng)
+@pytest.mark.parametrize("m", [12, 20])
+def test_hostile_input(cuda, case, form, m, rng):
+    sides = hostile.CASES[case](m, 270, 1024, rng)
     a, w = (cuda.wrap(*hostile.encoded(*side, form), form) for side in sides)
     fused(cuda, a, w.T, np.float32)
 
@@ -171,15 +175,16 @@ def test_sums_near_the_ends_of_fp32(cuda, exponent, rng):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "float16"])
-def test_nan_and_infinite_elements(cuda, kind, rng):
+@pytest.mark.parametrize("m", [6, 20])
+def test_nan_and_infinite_elements(cuda, kind, m, rng):
     for form, code in (("mxfp8_e4m3", 0xFF), ("mxfp8_e5m2", 0x7F), ("mxfp8_e5m2", 0x7C)):
-        x = cuda.put((1 + oracle.family("positive", (20, 2048), rng)).astype(kind))
+        x = cuda.put((1 + oracle.family("positive", (m, 2048), rng)).astype(kind))
         w = normal(cuda, form, rng, 300, 2048)
         x[3, 5], w.data[271, 1001] = np.nan, code
         result = oracle.real(bs.linear(x, w, out_dtype="float32"))
         assert np.isnan(result[3]).all()
         assert (np.isposinf if code == 0x7C else np.isnan)(np.delete(result[:, 271], 3)).all()
-        assert np.isfinite(result).sum() == 19 * 299
+        assert np.isfinite(result).sum() == (m - 1) * 299
 
 
 def test_the_same_bits_each_time_whatever_the_workspace_held(cuda, rng):

@@ -149,9 +149,9 @@ def test_results_do_not_depend_on_the_thread_count(rng):
 def test_the_gpu_works_without_cublaslt(gpu):
     code = """
         import torch
-        q = bs.quantize(torch.ones(8, 32, device="cuda"), "mxfp4")
+        x = torch.ones(8, 32, device="cuda")
         with bs.record_plans() as plans:
-            print(bs.linear(q, q)[0, 0].item(), plans[0].steps[0])
+            print(bs.linear(x, bs.quantize(x, "mxfp4"))[0, 0].item(), plans[0].steps[0])
     """
     output = run_python(code, BLOCKSCALE_CUBLASLT="no-such-library.so")
     assert output.startswith("32.0 matmul: general (cuBLASLt did not load")

@@ -12,7 +12,7 @@ namespace {
 // An H100's rates, for each microsecond.
 constexpr double kReadBytes = 3.0e6;
 constexpr double kCopyBytes = 2.5e6;  // Read and written together.
-constexpr double kBfloat16Operations = 7.9e8;
+constexpr double kBfloat16Operations = 8.3e8;
 
 double elements_of(const MatmulProblem& problem, const Operand& operand, int64_t rows) {
   return static_cast<double>(operand_shape(problem, operand, rows).volume());
@@ -33,7 +33,7 @@ double fold_time(const MatmulProblem& problem, const DeviceInfo& device) {
       problem.b_table.view.is_present()
           ? 0
           : 3 + pass_time(problem, problem.b, problem.n(), bit_width(problem.b.data.type));
-  return 8 + pass_time(problem, problem.a, problem.m(), 8) + weights +
+  return 6.5 + pass_time(problem, problem.a, problem.m(), 8) + weights +
          fold::choose_tiling(problem, device.multiprocessors / fold::kClusterSize).microseconds;
 }
 
@@ -44,7 +44,7 @@ double fused_time(const MatmulProblem& problem, const DeviceInfo& device) {
       choose_tiling(extents, device,
                     device.compute_capability == kHopper ? Flavour::kPaired : Flavour::kPortable);
   return expected_microseconds(extents, tiling) +
-         (problem.a.scale.is_present() ? pass_time(problem, problem.a, problem.m(), 16) : 0);
+         (problem.a.scale.is_present() ? 1 + pass_time(problem, problem.a, problem.m(), 16) : 0);
 }
 
 double widened_time(const MatmulProblem& problem) {

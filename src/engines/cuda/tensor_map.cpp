@@ -23,7 +23,8 @@ auto* encoder() {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(void* base, int element_bytes, std::initializer_list<MapAxis> axes) {
+CUtensorMap make_tensor_map(void* base, int element_bytes, std::initializer_list<MapAxis> axes,
+                            CUtensorMapL2promotion promotion) {
   std::array<cuuint64_t, 3> extents{};
   std::array<cuuint64_t, 3> strides{};
   std::array<cuuint32_t, 3> box{};
@@ -40,8 +41,7 @@ CUtensorMap make_tensor_map(void* base, int element_bytes, std::initializer_list
       rank, base, extents.data(), &strides[1], box.data(), kEveryElement.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE,
       box[0] * element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-      (CUtensorMapL2promotion)(std::getenv("X_PROMO") ? std::atoi(std::getenv("X_PROMO")) : 2),
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     fail(ErrorCode::CUDA_API_FAILED, "the driver refused a tensor map, with status ", status);
   return map;

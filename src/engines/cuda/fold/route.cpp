@@ -35,7 +35,8 @@ FoldedRows describe_rows(DataType element, int64_t rows, int64_t k) {
 // One operand's way to folded rows.
 class Side {
  public:
-  Side(const MatmulProblem& problem, bool is_weights, RegionPlanner& scratch)
+  // The product reads whole tiles of `tile_rows`.
+  Side(const MatmulProblem& problem, bool is_weights, int tile_rows, RegionPlanner& scratch)
       : shape_(operand_shape(problem, is_weights ? problem.b : problem.a,
                              is_weights ? problem.n() : problem.m())) {
     const View& data = (is_weights ? problem.b : problem.a).data;
@@ -51,7 +52,9 @@ class Side {
     }
     folded_ = describe_rows(data.type, rows_, problem.k);
     folded_.first_row = first_row;
-    codes_offset_ = scratch.reserve(rows_ * problem.k * bits_ / 8);
+    // The copy engine is slow to fill in rows past the matrix, so it reads unwritten ones instead.
+    spare_rows_ = round_up(shape_.rows(), tile_rows) - shape_.rows();
+    codes_offset_ = scratch.reserve((rows_ + spare_rows_) * problem.k * bits_ / 8);
     table_offset_ = scratch.reserve(folded_.layout.bytes);
     if (is_row_source(data)) return;
 
@@ -86,8 +89,10 @@ class Side {
 
   CUtensorMap map(const FoldedRows& folded, int box_rows) const {
     const int64_t row_bytes = shape_.columns() * bits_ / 8;
-    return make_tensor_map(folded.codes, 1,
-                           {{row_bytes, 1, kStageDepth * bits_ / 8}, {rows_, row_bytes, box_rows}});
+    return make_tensor_map(
+        folded.codes, 1,
+        {{row_bytes, 1, kStageDepth * bits_ / 8}, {rows_ + spare_rows_, row_bytes, box_rows}},
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
 
  private:
@@ -122,6 +127,7 @@ class Side {
   int bits_ = 8;  // Of the codes that the product reads.
   bool is_prepared_ = false;
   int64_t rows_ = 0;
+  int64_t spare_rows_ = 0;
   FoldedRows folded_;
   View dense_;
   int64_t codes_offset_ = 0;
@@ -143,8 +149,8 @@ class Route {
  public:
   Route(const MatmulProblem& problem, const Tiling& tiling)
       : problem_(problem),
-        tokens_(problem, false, scratch_),
-        weights_(problem, true, scratch_),
+        tokens_(problem, false, kParts * tiling.part_width, scratch_),
+        weights_(problem, true, 1, scratch_),
         part_width_(tiling.part_width),
         schedule_(tiling.schedule),
         sharing_blocks_(schedule_.splits_tiles() ? schedule_.sharers * kClusterSize : 0),

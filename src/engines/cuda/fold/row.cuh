@@ -260,9 +260,6 @@ class Row {
   std::array<Block, kHeldBlocks> held_;
 };
 
-template <DataType kType>
-using TypeTag = std::integral_constant<DataType, kType>;
-
 // `kernel_for` maps an element type's tag to its kernel.
 template <class KernelFor, class... Arguments>
 void launch_rows(const KernelFor& kernel_for, cudaStream_t stream, const RowSource& source,

@@ -1,7 +1,6 @@
 #include "engines/cuda/fold/schedule.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace blockscale::cuda::fold {
 namespace {
@@ -18,7 +17,7 @@ Costs costs_of(const MatmulProblem& problem, int part_width) {
   const double share = static_cast<double>(part_width) / kPartTokens;
   const bool reads_weights_once = problem.m() <= int64_t{kParts} * part_width;
   const double reading = reads_weights_once && problem.b.data.type != DataType::FP4_E2M1 ? 0.72 : 0;
-  return {std::max(0.22 + 0.54 * share, reading), 1 + 1.7 * share, 0.6 + 1.3 * share, 0.5 + share};
+  return {std::max(0.27 + 0.53 * share, reading), 1 + 1.7 * share, 0.6 + 1.3 * share, 0.5 + share};
 }
 
 // Clusters at different places along K share less of L2.
@@ -70,7 +69,6 @@ bool can_count(const MatmulProblem& problem) {
 }
 
 Tiling choose_tiling(const MatmulProblem& problem, int clusters) {
-  if (const char* width = std::getenv("X_W")) return tiling_of(problem, clusters, std::atoi(width));
   Tiling best = tiling_of(problem, clusters, kPartTokens);
   // Among many rounds the widest tiles win, and narrower ones could be too many to count.
   if (!has_narrow_parts(problem.a.data.type) || best.schedule.whole_tiles > 64 * clusters)

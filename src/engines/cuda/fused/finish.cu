@@ -1,7 +1,6 @@
 // The kernel after the product. It adds the shares of split tiles in a fixed order, computes again
 // in FP64 what the product could not do exactly, and zeroes the rows that no group has.
-#include "engines/cuda/fused/tiles.cuh"
-#include "engines/cuda/kernels/chunk.cuh"
+#include "engines/cuda/fused/recompute.cuh"
 
 namespace blockscale::cuda::fused {
 namespace {
@@ -35,52 +34,16 @@ BLOCKSCALE_DEVICE bool has_suspects(const Suspects& suspects) {
   return any != 0;
 }
 
-// By a whole warp.
-BLOCKSCALE_DEVICE double exact_sum(const MatmulProblem& p, int batch, int token, int weight) {
-  double sum = 0;
-  for (int64_t k = int64_t{kChunk} * (threadIdx.x % 32); k < p.k; k += int64_t{32} * kChunk) {
-    std::array<double, kChunk> products;
-    products.fill(1);
-#pragma unroll 1
-    for (int factor = 0; factor < 6; ++factor) {
-      const View& view = view_of(factor < 3 ? p.a : p.b, factor % 3);
-      if (!view.is_present()) continue;
-      const Chunk values =
-          load_chunk(matrix_at(view, p.shape, batch).row(factor < 3 ? token : weight), k, kChunk);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) products[i] *= values[i];
-    }
-#pragma unroll
-    for (const double product : products) sum += product;
-  }
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2)
-    sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-  return sum;
-}
-
-BLOCKSCALE_DEVICE void recompute(const Product& p, const Part& part) {
-  const Place& place = part.place;
-  const Destination to = Destination::in_c(p, place);
-  auto turn = static_cast<int>(threadIdx.x / 32);
-  for (int weight = 0; weight < place.weights; ++weight) {
-    uint32_t is_suspect = 0;
-    for (int share = 0; share < part.shares; ++share) {
-      const Suspects& suspects = p.suspects[part.first_share + share];
-      is_suspect |= unfit_tokens(suspects) | (suspects.weights[weight / 16] >> weight % 16 & 1);
-    }
-    for (int token = part.first_token; is_suspect != 0 && token < place.tokens;
-         token += part.token_step) {
-      if (++turn % (block_threads() / 32) != 0) continue;
-      const double sum =
-          exact_sum(p.problem, place.batch, place.token + token, place.weight + weight) +
-          bias_of(p, place, weight);
-      to.with_type([&](auto* first) {
-        to.store(first + token * to.pitch + weight * to.step, threadIdx.x % 32 == 0 ? 1 : 0,
-                 static_cast<float>(sum), 0);
+BLOCKSCALE_DEVICE void recompute_part(const Product& p, const Part& part) {
+  recompute(
+      p, part.place, block_threads() / 32, part.first_token, part.token_step, [&](int weight) {
+        uint32_t is_suspect = 0;
+        for (int share = 0; share < part.shares; ++share) {
+          const Suspects& suspects = p.suspects[part.first_share + share];
+          is_suspect |= unfit_tokens(suspects) | (suspects.weights[weight / 16] >> weight % 16 & 1);
+        }
+        return is_suspect != 0;
       });
-    }
-  }
 }
 
 // A thread's share of adding a split tile: four neighbouring weights, for some of its tokens.
@@ -198,21 +161,21 @@ __device__ __noinline__ void recompute_suspects(const Product& p, void* table) {
   for (int tile = static_cast<int>(blockIdx.x) - blocks; tile < schedule.whole_tiles;
        tile += blocks) {
     if (tile < 0 || has_suspects(p.suspects[tile]))
-      recompute(p, tile < 0 ? own_part(map, schedule) : Part{map.place_of(tile), tile, 1});
+      recompute_part(p, tile < 0 ? own_part(map, schedule) : Part{map.place_of(tile), tile, 1});
   }
 }
 
-template <class Item>
 BLOCKSCALE_DEVICE void zero_rows(const Product& p, int first_row) {
-  const Destination to = Destination::in_c(p, {});
 #pragma unroll 1
   for (auto row = static_cast<int>(first_row + blockIdx.x); row < p.problem.m();
        row += static_cast<int>(gridDim.x)) {
+    const Destination to = Destination::in_c(p, {.token = row});
+    to.with_type([&](auto* first) {
 #pragma unroll 1
-    for (auto weight = static_cast<int>(2 * threadIdx.x); weight < p.tiling.weights;
-         weight += 2 * block_threads())
-      to.store(static_cast<Item*>(to.first) + row * to.pitch + weight * to.step,
-               p.tiling.weights - weight, 0, 0);
+      for (auto weight = static_cast<int>(2 * threadIdx.x); weight < p.tiling.weights;
+           weight += 2 * block_threads())
+        to.store(first + weight * to.step, p.tiling.weights - weight, 0, 0);
+    });
   }
 }
 
@@ -222,8 +185,7 @@ template <class Item>
 __global__ void __maxnreg__(112) finish(const __grid_constant__ Product p) {
   extern __shared__ __align__(8) uint8_t table[];  // NOLINT(modernize-avoid-c-arrays)
   admit_next_kernel();
-  TRACE(6);
-  warm_parameters(p);
+  warm_parameters(p, blockDim.x);
   const TileMap map(p, table);
   if (threadIdx.x < 128) map.scan();
   __syncthreads();
@@ -231,17 +193,14 @@ __global__ void __maxnreg__(112) finish(const __grid_constant__ Product p) {
   const Part part = own_part(map, schedule);
   Adder<Item> adder(p, schedule, part);
   const bool has_word = static_cast<int>(threadIdx.x) < part.shares * kSuspectWords;
-  if (p.problem.is_grouped()) zero_rows<Item>(p, map.first_spare_row());
-  TRACE(7);
+  if (p.problem.is_grouped()) zero_rows(p, map.first_spare_row());
   wait_for_previous_kernel();
-  TRACE(8);
   // A word a thread, which is not looked at until the sums are on their way.
   uint32_t suspects =
       has_word ? suspect_word(p.suspects + part.first_share, static_cast<int>(threadIdx.x)) : 0;
   adder.run();
   suspects |= suspects_whole_tiles(p, schedule.whole_tiles);
   const bool has_any = __syncthreads_or(static_cast<int>(suspects)) != 0;
-  TRACE(9);
   if (has_any) recompute_suspects(p, table);
 }
 
@@ -265,12 +224,14 @@ bool prepare_kernels(ProductKernel product, int shared_bytes) {
 
 void launch_product(ProductKernel kernel, const Product& p, const Queue& queue) {
   const auto [stream, overlaps] = queue;
+  const Flavour flavour = p.tiling.flavour;
   Launch{stream,
          overlaps,
-         p.clusters * cluster_size(p.tiling.flavour),
-         summing_threads(p.tiling.flavour) + kLoadingThreads,
+         p.clusters * cluster_size(flavour),
+         summing_threads(flavour) + kLoadingThreads,
          static_cast<size_t>(p.tiling.shared_bytes),
-         cluster_size(p.tiling.flavour)}(kernel, p);
+         cluster_size(flavour)}(kernel, p);
+  if (flavour == Flavour::kThin) return;
   const size_t table_bytes =
       group_table_bytes(p.problem.is_grouped() ? p.problem.shape.batches() : 0);
   Launch{stream, overlaps, p.finish_blocks, p.finish_threads, table_bytes}(

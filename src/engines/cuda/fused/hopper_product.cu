@@ -2,12 +2,12 @@
 
 namespace blockscale::cuda::fused {
 
-ProductKernel hopper_product(const WeightTypes& weights, DataType tokens, Flavour flavour) {
+ProductKernel hopper_product(const KernelTypes& types, Flavour flavour) {
   using enum Flavour;
-  if (flavour == kFew) return product_for<kFew>(weights, tokens);
-  if (flavour == kPaired) return product_for<kPaired>(weights, tokens);
-  return flavour == kNarrow ? product_for<kNarrow>(weights, tokens)
-                            : product_for<kWide>(weights, tokens);
+  if (flavour == kThin) return hopper_thin_product(types);
+  if (flavour == kFew) return product_for<kFew>(types);
+  if (flavour == kPaired) return product_for<kPaired>(types);
+  return flavour == kNarrow ? product_for<kNarrow>(types) : product_for<kWide>(types);
 }
 
 }  // namespace blockscale::cuda::fused

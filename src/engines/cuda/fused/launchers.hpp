@@ -33,19 +33,25 @@ struct Product {
   CUtensorMap token_map;
   CUtensorMap weight_map;
   bool has_maps;
-  bool has_skewed_scales;   // Some row of them starts within a word.
+  bool has_skewed_scales;   // Some row's scales for a stage are not aligned to their size.
   bool has_paired_results;  // Two neighbours in a row of c can be stored at once.
   bool reads_weights_once;
   Tiling tiling;
   Schedule schedule;  // Without groups.
   int clusters;       // That have work.
+  // For the thin kernel: the strips that each block has, and how many blocks have one more.
+  int block_strips;
+  int longer_blocks;
   Decoding decoding;
   int slice_stages;  // The most that the tensor cores add up before an FP32 addition.
   int finish_blocks;
   int finish_threads;
-  int debug;
-  uint32_t* trace;
   int scale_row_shift;  // Rows that share their scales, as a power of two.
+  // From one batch to the next, in the rows that the copy engine sees.
+  int batch_weight_rows;
+  int batch_token_rows;
+  int box_tokens;  // The copy engine is slow to fill in rows past the matrix, so there may be
+                   // fewer.
   int row_bytes;
   int scale_row_bytes;
   int64_t weight_pitch;  // In bytes.
@@ -58,16 +64,18 @@ struct Product {
   MatmulProblem problem;
 };
 
-struct WeightTypes {
+struct KernelTypes {
   DataType element;
   DataType scale;
+  DataType tokens;
 };
 
 using ProductKernel = void (*)(Product);
 
 // For compute capability 9.0 only.
-ProductKernel hopper_product(const WeightTypes& weights, DataType tokens, Flavour flavour);
-ProductKernel portable_product(const WeightTypes& weights, DataType tokens);
+ProductKernel hopper_thin_product(const KernelTypes& types);
+ProductKernel hopper_product(const KernelTypes& types, Flavour flavour);
+ProductKernel portable_product(const KernelTypes& types, Flavour flavour);
 
 // Readies all of the route's kernels on the current device, and says whether they may overlap.
 bool prepare_kernels(ProductKernel product, int shared_bytes);

@@ -2,34 +2,28 @@
 // warps empty. All that the summing warps know of the schedule comes to them as jobs.
 #pragma once
 
-#include "engines/cuda/fused/tiles.cuh"
+#include "engines/cuda/fused/stage.cuh"
 
 namespace blockscale::cuda::fused {
 
 // Consecutive stages of one tile.
-struct Job {
-  Place place;
+struct Job : Source {
   int first_stage;
   int stages;  // 0 ends the kernel.
   bool ends_work;
   bool is_short;  // The second half of its last stage lies past K.
   bool adds;      // To what the job before it stored.
   bool takes_bias;
+  int share;  // Its place among the suspects.
   Destination destination;
-  Suspects* suspects;
-  // Of the batch's first weight.
-  const uint8_t* scales;
-  const float* global_scales;
-  // Of the tile's first weight and token: from the start of the buffer, and that in whole rows.
-  int64_t weight_byte;
-  int64_t token_element;
-  int weight_row;
-  int token_row;
 };
 
 struct Control {
-  // Loads run at most a ring ahead of a job's last stage, and the job is read a while longer.
-  static constexpr int kJobs = kMostRingSize + 2;
+  // Jobs are planned this many at a time. Loads run at most a ring ahead of a job's last stage, and
+  // the job is read a while longer.
+  static constexpr int kPlannedAtOnce = 8;
+  static constexpr int kJobs = 16;
+  static_assert(kJobs >= kPlannedAtOnce + kMostRingSize + 1);
 
   std::array<Barrier, kMostRingSize> full;
   std::array<Barrier, kMostRingSize> empty;
@@ -37,24 +31,6 @@ struct Control {
   std::array<Job, kJobs> jobs;
 };
 static_assert(sizeof(Control) <= kControlBytes);
-
-// Where things lie in a stage. Rows of weights and tokens are swizzled as the copy engine does it.
-template <int kBits, int kRows>
-struct StageLayout {
-  static constexpr int kRowBytes = stage_row_bytes(kBits);
-  static constexpr int kScales = kRows * kRowBytes;
-  // Within a weight's scales, of the first and last stages of a job.
-  static constexpr int kGlobalScale = kScaleRowBytes - 4;
-  // Two halves of K, each as rows of 128 bytes.
-  static constexpr int kTokens = kScales + kRows * kScaleRowBytes;
-
-  BLOCKSCALE_DEVICE static uint32_t weight_offset(uint32_t row, uint32_t byte) {
-    return row * kRowBytes + (byte ^ (kBits == 4 ? row / 2 % 4 : row % 8) * 16);
-  }
-  BLOCKSCALE_DEVICE static uint32_t token_offset(uint32_t row, uint32_t byte) {
-    return row * 128 + (byte ^ row % 8 * 16);
-  }
-};
 
 // A place in the ring of stages, and in that of jobs.
 class Cursor {
@@ -80,7 +56,9 @@ class Cursor {
     parity_ ^= wraps;
   }
 
-  BLOCKSCALE_DEVICE Job& job() const { return control().jobs[jobs_ % Control::kJobs]; }
+  BLOCKSCALE_DEVICE Job& job(uint32_t ahead = 0) const {
+    return control().jobs[(jobs_ + ahead) % Control::kJobs];
+  }
   BLOCKSCALE_DEVICE Barrier& planned() const { return control().planned[jobs_ % Control::kJobs]; }
   BLOCKSCALE_DEVICE void wait_until_planned() const { planned().wait(jobs_ / Control::kJobs % 2); }
   BLOCKSCALE_DEVICE void next_job() { ++jobs_; }
@@ -96,24 +74,5 @@ class Cursor {
   uint32_t parity_ = 0;
   uint32_t jobs_ = 0;
 };
-
-// A thread's sums. For each 8 tokens: two with its first weight, and two with its second.
-template <Flavour kFlavour>
-using TileSums = std::array<float, std::max(most_tokens(kFlavour), 128) / 2>;
-
-// Of the weights that this block has, within a tile.
-template <Flavour kFlavour>
-BLOCKSCALE_DEVICE int first_weight() {
-  return static_cast<int>(blockIdx.x % cluster_size(kFlavour)) * block_weights(kFlavour);
-}
-
-// Weights past the tile repeat its last one's scales, which keeps them off the slow paths.
-BLOCKSCALE_DEVICE int clamped_weight(const Place& place, int weight) {
-  return place.weight + min(weight, place.weights - 1);
-}
-
-BLOCKSCALE_DEVICE const uint8_t* scales_of(const Product& p, const Job& job, int weight) {
-  return job.scales + (clamped_weight(job.place, weight) >> p.scale_row_shift) * p.scale_pitch;
-}
 
 }  // namespace blockscale::cuda::fused

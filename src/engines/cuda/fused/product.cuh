@@ -24,22 +24,6 @@ BLOCKSCALE_DEVICE void with_tile_width(int tokens, const Use& use) {
   }
 }
 
-// Both add half a stage's weights times the tokens at `rows` to the sums.
-template <DataType kWide, int kMostTokens>
-BLOCKSCALE_DEVICE void multiply_by_warps(Sums& sums, const Fragments& weights, const uint8_t* rows,
-                                         uint32_t offset, int tokens) {
-#pragma unroll
-  for (int first = 0; first < kMostTokens; first += 8) {
-    if (first > 0 && first >= tokens) break;
-#pragma unroll
-    for (int piece = 0; piece < 2; ++piece) {
-      const uint4 b = *reinterpret_cast<const uint4*>(rows + (offset ^ 16 * piece) + first * 128);
-      multiply_in_warp<kWide>(&sums[first / 2], weights[2 * piece], b.x, b.y);
-      multiply_in_warp<kWide>(&sums[first / 2], weights[2 * piece + 1], b.z, b.w);
-    }
-  }
-}
-
 // It only starts the product. `rows` counts 16 bytes.
 template <DataType kWide, int kWidth, size_t kCount>
 BLOCKSCALE_DEVICE void multiply_by_warpgroup(std::array<float, kCount>& sums,
@@ -49,10 +33,6 @@ BLOCKSCALE_DEVICE void multiply_by_warpgroup(std::array<float, kCount>& sums,
   if constexpr (kWidth > kFirst)
     multiply<kWide, kWide, kWidth - kFirst, kFirst / 2>(sums, weights,
                                                         matrix_descriptor(rows + 8 * kFirst), 1);
-}
-
-constexpr int stage_scales(DataType scale) {
-  return kStageDepth / (scale == DataType::FP8_E4M3 ? 16 : 32);
 }
 
 template <DataType kCodes, DataType kScale, DataType kWide, Flavour kFlavour>
@@ -69,8 +49,7 @@ class Summer {
   BLOCKSCALE_DEVICE Summer(const Product& p, uint8_t* memory)
       : p_(p),
         cursor_(memory, p.tiling, kFlavour, kBits),
-        token_offset_(opaque(own_run(0) / 4 * p.tiling.tokens * 128 +
-                             Layout::token_offset(threadIdx.x % 32 / 4, own_run(0) % 4 * 32))),
+        token_offset_(own_token_offset(p.tiling.tokens)),
         is_leader_(opaque(threadIdx.x % 32) == 0) {}
 
   BLOCKSCALE_DEVICE void run() {
@@ -81,25 +60,26 @@ class Summer {
       const auto stages = static_cast<int>(uniform(job.stages));
       if (stages == 0) return;
       const auto tokens = static_cast<int>(uniform(job.place.tokens));
-      OwnWeights weights(p_, job);
+      OwnWeights weights(p_, job, first_row());
       Sums sums{};
       pin(sums);
       add_stages(job, stages, tokens, weights, sums);
       const BothRows units{weights.unit(cursor_.stage(), 0), weights.unit(cursor_.stage(), 1)};
       release();
-      const Product& p = p_;
-      TRACE(4);
 
       const Results<kFlavour> results(sums, tokens);
-      report(job, weights.suspects() | (kWide == DataType::BFLOAT16 ? results.tiny_rows() : 0));
+      report(job, weights.suspects() | results.template tiny_rows<kWide>());
       if (kWide == DataType::BFLOAT16 && p_.tokens.late_globals != nullptr)
         results.scale_tokens(p_.tokens.late_globals + job.token_row);
-      results.store(p_, job, units);
-      TRACE(5);
+      const int weight = first_weight<kFlavour>() + first_row();
+      results.store(job.destination, weight, job.place.weights - weight, units,
+                    job.takes_bias ? biases_of(p_, job.place, weight) : BothRows{}, job.adds);
     }
   }
 
  private:
+  BLOCKSCALE_DEVICE static int first_row() { return static_cast<int>(threadIdx.x / 4 * 2); }
+
   BLOCKSCALE_DEVICE void release() {
     __syncwarp();
     if (is_leader_) cursor_.empty().arrive();
@@ -114,11 +94,8 @@ class Summer {
         2 * stages - (kUsesWgmma && !kIsPaired ? static_cast<int>(uniform(job.is_short)) : 0);
     const bool has_weights =
         uniform(first_weight<kFlavour>() + static_cast<int>(threadIdx.x / 128 * 64) <
-                    job.place.weights &&
-                !p_.debug) != 0;
+                job.place.weights) != 0;
     cursor_.wait_until_full();
-    const Product& p = p_;
-    TRACE(16);
     if (!has_weights) {
 #pragma unroll 1
       for (; halves > 2; halves -= 2) {
@@ -130,7 +107,7 @@ class Summer {
     if constexpr (kScale == DataType::FP8_E4M3) weights.read_global_scales(cursor_.stage());
 #pragma unroll 1
     while (true) {
-      weights.read_scales(cursor_.stage(), sums);
+      weights.set_factors(cursor_.stage(), weights.load_scales(cursor_.stage()), sums);
       if constexpr (kIsPaired) {
         add_both_halves(tokens, weights, sums);
       } else {
@@ -164,8 +141,13 @@ class Summer {
         finish_products(sums);
       });
     } else {
-      multiply_by_warps<kWide, kMostTokens>(sums, fragments, cursor_.stage() + Layout::kTokens,
-                                            token_offset_ ^ 32 * half, tokens);
+#pragma unroll
+      for (int group = 0; group < kMostTokens / 8; ++group) {
+        if (group > 0 && 8 * group >= tokens) break;
+        multiply_by_warp<kWide>(
+            &sums[4 * group], fragments,
+            load_tokens(cursor_.stage() + Layout::kTokens, token_offset_, half, group));
+      }
     }
   }
 
@@ -195,9 +177,10 @@ class Summer {
 
   // `suspects` has a bit for each of the thread's weights.
   BLOCKSCALE_DEVICE void report(const Job& job, uint32_t suspects) const {
-    suspects = uniform(suspects << OwnWeights::first_row() % 16);
+    suspects = uniform(suspects << first_row() % 16);
     if (!is_leader_) return;
-    uint16_t* stored = &job.suspects->weights[first_weight<kFlavour>() / 16 + threadIdx.x / 32];
+    uint16_t* stored =
+        &p_.suspects[job.share].weights[first_weight<kFlavour>() / 16 + threadIdx.x / 32];
     __stwb(stored, job.adds ? *stored | suspects : suspects);
   }
 
@@ -215,20 +198,15 @@ constexpr int registers_of(Flavour flavour) {
 template <DataType kCodes, DataType kScale, DataType kWide, Flavour kFlavour>
 __global__ void __maxnreg__(registers_of(kFlavour)) product(const __grid_constant__ Product p) {
   extern __shared__ __align__(1024) uint8_t memory[];  // NOLINT(modernize-avoid-c-arrays)
+  using OwnLoader = Loader<type_info(kCodes).bits, stage_scales(kScale), kFlavour>;
   auto& control = *reinterpret_cast<Control*>(memory);
-  TRACE(0);
   if (threadIdx.x < kMostRingSize) {
-    control.full[threadIdx.x].init(kLoadingThreads + 1);
+    control.full[threadIdx.x].init(OwnLoader::OwnCopier::kArrivals);
     control.empty[threadIdx.x].init(kTileWeights / 16);
   }
   if (threadIdx.x - 32 < Control::kJobs) control.planned[threadIdx.x - 32].init(1);
-  if constexpr (kFlavour != Flavour::kPortable) {
-    if (threadIdx.x == 64 && p.has_maps) {
-      prefetch_map(p.weight_map);
-      prefetch_map(p.token_map);
-    }
-  }
-  warm_parameters(p);
+  if constexpr (kFlavour != Flavour::kPortable) prefetch_maps(p);
+  warm_parameters(p, blockDim.x);
   constexpr bool kIsPaired = kFlavour == Flavour::kPaired;
   __syncwarp();
   if constexpr (kIsPaired) {
@@ -244,7 +222,7 @@ __global__ void __maxnreg__(registers_of(kFlavour)) product(const __grid_constan
   } else {
     if constexpr (kFlavour == Flavour::kWide) asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
     if constexpr (kIsPaired) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    Loader<type_info(kCodes).bits, stage_scales(kScale), kFlavour>(p, memory).run();
+    OwnLoader(p, memory).run();
   }
   if constexpr (kIsPaired) {
     // Neither block may leave while the other can still signal its barriers.
@@ -254,21 +232,11 @@ __global__ void __maxnreg__(registers_of(kFlavour)) product(const __grid_constan
 }
 
 template <Flavour kFlavour>
-ProductKernel product_for(const WeightTypes& weights, DataType tokens) {
-  using enum DataType;
-  ProductKernel kernel = nullptr;
-  const auto choose = [&]<DataType kCodes, DataType kScale = FP8_E8M0>() {
-    kernel = tokens == HALF ? product<kCodes, kScale, HALF, kFlavour>
-                            : product<kCodes, kScale, BFLOAT16, kFlavour>;
-  };
-  if (weights.scale == FP8_E4M3) {
-    choose.template operator()<FP4_E2M1, FP8_E4M3>();
-  } else {
-    const DataType element = weights.element;
-    visit_type<FP4_E2M1, FP6_E2M3, FP8_E4M3, MXINT8>(
-        element == FP8_E5M2 ? FP8_E4M3 : (element == FP6_E3M2 ? FP6_E2M3 : element), choose);
-  }
-  return kernel;
+ProductKernel product_for(const KernelTypes& types) {
+  return kernel_for(types, []<DataType kCodes, DataType kScale, DataType kWide>(
+                               TypeTag<kCodes>, TypeTag<kScale>, TypeTag<kWide>) {
+    return product<kCodes, kScale, kWide, kFlavour>;
+  });
 }
 
 }  // namespace blockscale::cuda::fused

@@ -2,12 +2,19 @@
 // has two neighbouring weights, and two of every 8 tokens.
 #pragma once
 
-#include "engines/cuda/fused/pipeline.cuh"
-#include "engines/cuda/kernels/wgmma.cuh"
+#include "engines/cuda/fused/stage.cuh"
 
 namespace blockscale::cuda::fused {
 
 using BothRows = std::array<float, 2>;
+
+BLOCKSCALE_DEVICE BothRows biases_of(const Product& p, const Place& place, int weight) {
+  BothRows bias{};
+#pragma unroll 1
+  for (int row = 0; row < 2 && p.problem.bias.is_present(); ++row)
+    bias = {bias[1], bias_of(p, place, weight + row)};
+  return bias;
+}
 
 template <Flavour kFlavour>
 class Results {
@@ -17,7 +24,9 @@ class Results {
   BLOCKSCALE_DEVICE Results(Sums& sums, int tokens) : sums_(sums), tokens_(tokens) {}
 
   // A bit for each row that has a sum below kLeastSafeSum, other than zero.
+  template <DataType kWide>
   BLOCKSCALE_DEVICE uint32_t tiny_rows() const {
+    if constexpr (kWide == DataType::HALF) return 0;
     // Zero wraps round to the largest.
     const auto order = [](float sum) { return 2 * bits_of(sum) - 1; };
     std::array<uint32_t, 2> least{~0U, ~0U};
@@ -33,16 +42,10 @@ class Results {
     });
   }
 
-  BLOCKSCALE_DEVICE void store(const Product& p, const Job& job, const BothRows& units) const {
-    const auto weight = first_weight<kFlavour>() + static_cast<int>(threadIdx.x / 4 * 2);
-    const int count = job.place.weights - weight;
+  // The first `count` of the two weights from `weight`. With `adds`, `to` holds the bias.
+  BLOCKSCALE_DEVICE void store(const Destination to, int weight, int count, const BothRows& units,
+                               BothRows bias, bool adds) const {
     if (count <= 0) return;
-    BothRows bias{};
-#pragma unroll 1
-    for (int row = 0; row < 2 && job.takes_bias; ++row)
-      bias = {bias[1], bias_of(p, job.place, weight + row)};
-    const Destination to = job.destination;
-    const bool adds = job.adds;
     const auto pitch = static_cast<int>(to.pitch);
     to.with_type([&]<class Item>(Item* first) {
       first += own_token() * to.pitch + weight * to.step;

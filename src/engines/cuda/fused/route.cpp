@@ -12,11 +12,6 @@ namespace {
 
 constexpr int kAlignment = 16;
 
-int env(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : otherwise;
-}
-
 // Whether each row is contiguous along K, and starts on a multiple of 16 bytes.
 bool has_aligned_rows(const View& view, const Shape& shape) {
   for (int axis = 0; axis < shape.rank - 1; ++axis) {
@@ -34,11 +29,9 @@ int64_t pitch_of(const View& view, const Shape& shape) {
 
 // The rows of one matrix that holds all batches, for the copy engine; 0 if there is none.
 int64_t mapped_rows(const View& view, const Shape& shape, int64_t pitch) {
-  int64_t rows = shape.rows();
-  for (int axis = 0; axis < shape.rank - 2; ++axis) {
-    if (view.stride[axis] % pitch != 0) return 0;
-    rows += (shape.dims[axis] - 1) / view.block[axis] * (view.stride[axis] / pitch);
-  }
+  const int64_t batch_stride = shape.rank == 2 ? 0 : view.stride[0];
+  if (batch_stride % pitch != 0) return 0;
+  const int64_t rows = shape.rows() + (shape.batches() - 1) * (batch_stride / pitch);
   return pitch >= shape.columns() && pitch < int64_t{1} << 38 && rows < int64_t{1} << 30 ? rows : 0;
 }
 
@@ -66,6 +59,13 @@ bool is_plain_half(const Operand& tokens) {
   return tokens.data.type == DataType::HALF && !tokens.scale.is_present();
 }
 
+bool has_plain_batches(MatmulProblem problem) {
+  return problem.shape.rank == 2 ||
+         (problem.shape.rank == 3 && std::ranges::all_of(problem.views(), [](const View* view) {
+            return view->block[0] == 1;
+          }));
+}
+
 std::string why_not(const MatmulProblem& problem) {
   if (!can_decode(problem.b, operand_shape(problem, problem.b, problem.n())) || problem.k % 8 != 0)
     return "decoding in registers needs weights in a named format, in aligned rows along K";
@@ -73,6 +73,7 @@ std::string why_not(const MatmulProblem& problem) {
     return "the activations do not fit 16 bits";
   if (std::abs(problem.c.stride[problem.shape.rank - 2]) >= int64_t{1} << 31)
     return "the result's rows are too far apart";
+  if (!has_plain_batches(problem)) return "the batches are not one plain axis";
   if (!is_wide_float(problem.c.type)) return "the result is not FP32, FP16 or BF16";
   if (problem.is_grouped() && problem.shape.batches() > kMostGroups)
     return "there are more than 1024 groups";
@@ -87,13 +88,12 @@ class Route {
     p.problem = problem;
     plan_tokens();
     plan_weights();
-    p.has_maps = uses_wgmma && token_rows_ > 0 && weight_rows_ > 0 && env("X_MAPS", 1);
+    p.has_maps = uses_wgmma && token_rows_ > 0 && weight_rows_ > 0;
     const Extents extents = extents_of(problem);
     const Tiling& tiling = p.tiling =
         choose_tiling(extents, device, !uses_wgmma ? kPortable : (p.has_maps ? kPaired : kWide));
     p.reads_weights_once =
-        env("X_ONCE", 1) &&
-        (problem.is_grouped() ? tiling.tokens < 256 : problem.m() <= tiling.tokens);
+        problem.is_grouped() ? tiling.tokens < most_tokens(kPaired) : problem.m() <= tiling.tokens;
     p.c_pitch = problem.c.stride[problem.shape.rank - 2];
     p.c_step = problem.c.stride[problem.shape.rank - 1];
     p.has_paired_results =
@@ -103,22 +103,19 @@ class Route {
     p.slice_stages = extents.slice_stages;
     p.finish_blocks = device.multiprocessors;
     p.finish_threads = tiling.flavour >= kWide ? 512 : 128;
-    p.debug = env("X_DEBUG", 0);
 
-    const auto tiles = static_cast<int>(most_tiles(extents, tiling));
-    const Schedule schedule = p.schedule = tiling.schedule(tiles);
-    p.clusters = problem.is_grouped()
-                     ? tiling.clusters
-                     : std::max(std::min(tiles, tiling.clusters), schedule.sharers);
-    const int shares = p.clusters + std::min(tiles, tiling.clusters);
-    suspects_offset_ = scratch_.reserve(int64_t{sizeof(Suspects)} * (tiles + p.clusters));
-    if (problem.is_grouped() || schedule.splits_tiles())
-      partial_sums_offset_ = scratch_.reserve(int64_t{4} * shares * tiling.tokens * kTileWeights);
-
-    const WeightTypes types{problem.b.data.type, problem.b.scale.type};
-    kernel_ = uses_wgmma ? hopper_product(types, p.tokens.rows.type, tiling.flavour)
-                         : portable_product(types, p.tokens.rows.type);
-    overlaps_ = prepare_kernels(kernel_, device.shared_bytes) && env("X_PDL", 1);
+    p.box_tokens = static_cast<int>(std::min<int64_t>(tiling.tokens, token_rows_));
+    if (tiling.flavour == kThin) {
+      const auto strips = static_cast<int>(ceil_div(problem.n(), kStripWeights));
+      p.clusters = std::min(strips, tiling.clusters);
+      p.block_strips = strips / p.clusters;
+      p.longer_blocks = strips % p.clusters;
+    } else {
+      plan_shares(static_cast<int>(token_tiles(extents, tiling)) * tiling.weight_tiles());
+    }
+    const KernelTypes types{problem.b.data.type, problem.b.scale.type, p.tokens.rows.type};
+    kernel_ = (uses_wgmma ? hopper_product : portable_product)(types, tiling.flavour);
+    overlaps_ = prepare_kernels(kernel_, device.shared_bytes);
   }
 
   int64_t scratch_bytes() const { return scratch_.size(); }
@@ -129,8 +126,6 @@ class Route {
     p.problem = bind_buffers(p.problem, call.buffers);
     p.partial_sums = reinterpret_cast<float*>(call.scratch + partial_sums_offset_);
     p.suspects = reinterpret_cast<Suspects*>(call.scratch + suspects_offset_);
-    if (const char* at = std::getenv("Y_TRACE"))
-      p.trace = reinterpret_cast<uint32_t*>(std::atoll(at));
     Tokens& tokens = p.tokens;
     tokens.rows.base = tokens.pieces > 0 ? call.scratch + rows_offset_ : p.problem.a.data.base;
     if (tokens.pieces > 0) {
@@ -142,16 +137,28 @@ class Route {
     if (p.has_maps) {
       p.token_map = make_tensor_map(
           tokens.rows.base, 2,
-          {{p.problem.k, 1, kStageDepth / 2}, {token_rows_, tokens.pitch, p.tiling.tokens}});
+          {{p.problem.k, 1, kStageDepth / 2}, {token_rows_, tokens.pitch, p.box_tokens}});
       p.weight_map =
           make_tensor_map(p.problem.b.data.base, 1,
                           {{p.row_bytes, 1, stage_row_bytes(bit_width(p.problem.b.data.type))},
-                           {weight_rows_, p.weight_pitch, block_weights(p.tiling.flavour)}});
+                           {weight_rows_, p.weight_pitch, box_weights(p.tiling.flavour)}});
     }
     launch_product(kernel_, p, queue);
   }
 
  private:
+  void plan_shares(int tiles) {
+    Product& p = product_;
+    const Tiling& tiling = p.tiling;
+    p.schedule = tiling.schedule(tiles);
+    const int busy = std::min(tiles, tiling.clusters);
+    p.clusters = p.problem.is_grouped() ? tiling.clusters : std::max(busy, p.schedule.sharers);
+    suspects_offset_ = scratch_.reserve(int64_t{sizeof(Suspects)} * (tiles + p.clusters));
+    if (p.problem.is_grouped() || p.schedule.splits_tiles())
+      partial_sums_offset_ =
+          scratch_.reserve(int64_t{4} * (p.clusters + busy) * tiling.tokens * kTileWeights);
+  }
+
   void plan_tokens() {
     const MatmulProblem& problem = product_.problem;
     Tokens& tokens = product_.tokens;
@@ -163,11 +170,8 @@ class Route {
         !has_aligned_rows(tokens.rows, shape)) {
       tokens.rows = {.type = type};
       tokens.pitch = problem.k;
-      int64_t rows = shape.rows();
-      for (int axis = shape.rank - 3; axis >= 0; --axis) {
-        tokens.rows.stride[axis] = shape.dims[axis] == 1 ? 0 : rows * problem.k;
-        rows *= shape.dims[axis];
-      }
+      const int64_t rows = shape.batches() * shape.rows();
+      tokens.rows.stride[0] = shape.batches() == 1 ? 0 : shape.rows() * problem.k;
       // Few rows are cut into pieces, so that more multiprocessors copy them.
       tokens.pieces = static_cast<int>(
           std::clamp<int64_t>(std::min(ceil_div(problem.k, 1024), 1024 / rows), 1, 8));
@@ -179,6 +183,7 @@ class Route {
       late_globals_offset_ = scratch_.reserve(4 * rows);
     }
     token_rows_ = mapped_rows(tokens.rows, shape, tokens.pitch);
+    product_.batch_token_rows = static_cast<int>(tokens.rows.stride[0] / tokens.pitch);
   }
 
   void plan_weights() {
@@ -190,13 +195,16 @@ class Route {
     p.row_bytes = static_cast<int>(shape.columns() * bits / 8);
     p.weight_pitch = pitch_of(data, shape) * bits / 8;
     weight_rows_ = mapped_rows(data, shape, pitch_of(data, shape));
+    p.batch_weight_rows = static_cast<int>(data.stride[0] / pitch_of(data, shape));
 
     p.scale_pitch = scale.stride[shape.rank - 2];
     p.scale_row_bytes = static_cast<int>(ceil_div(shape.columns(), scale.block[shape.rank - 1]));
     p.scale_row_shift =
         std::min(std::countr_zero(static_cast<uint64_t>(scale.block[shape.rank - 2])), 31);
-    bool is_aligned = scale.alignment >= 4;
-    for (int axis = 0; axis < shape.rank - 1; ++axis) is_aligned &= scale.stride[axis] % 4 == 0;
+    const int64_t each_stage = kStageDepth / scale.block[shape.rank - 1];
+    bool is_aligned = scale.alignment >= each_stage;
+    for (int axis = 0; axis < shape.rank - 1; ++axis)
+      is_aligned &= scale.stride[axis] % each_stage == 0;
     p.has_skewed_scales = !is_aligned;
   }
 

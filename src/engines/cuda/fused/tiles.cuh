@@ -11,33 +11,14 @@
 
 namespace blockscale::cuda::fused {
 
-#if 1
-BLOCKSCALE_DEVICE void stamp(const Product& p, int at) {
-  if (p.trace && blockIdx.x < 132) {
-    uint32_t t;
-    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t)::"memory");
-    p.trace[blockIdx.x * 64 + at] = t;
-  }
-}
-#define TRACE(at) \
-  if (threadIdx.x == 0) stamp(p, at)
-#define TRACE_L(at) \
-  if (threadIdx.x == 512) stamp(p_, at)
-#define TRACE_STAGE() \
-  if (traced < 48 && (traced++ & 3) == 0) TRACE(16 + traced / 4)
-#else
-#define TRACE(at)
-#define TRACE_L(at)
-#define TRACE_STAGE()
-#endif
-
-// Each line of a kernel's parameters is slow the first time. The warps fetch them side by side.
-BLOCKSCALE_DEVICE void warm_parameters(const Product& p) {
+// Each line of a kernel's parameters is slow the first time. The block's first `threads` fetch them
+// side by side.
+BLOCKSCALE_DEVICE void warm_parameters(const Product& p, unsigned threads) {
   constexpr unsigned kLineWords = 16;
   uint32_t any = 0;
 #pragma unroll 2
   for (unsigned at = threadIdx.x / 32 * kLineWords; at < sizeof p / 4;
-       at += blockDim.x / 32 * kLineWords)
+       at += threads / 32 * kLineWords)
     any |= reinterpret_cast<const uint32_t*>(&p)[at];
   // The assembler drops loads whose results nothing uses.
   if (uniform(any) == 0x5eed5eed) __nanosleep(0);
@@ -55,13 +36,6 @@ BLOCKSCALE_DEVICE int over_earlier_lanes(int own, const Combine& combine) {
   return lane == 0 ? 0 : earlier;
 }
 
-// batch_origin(), quickly where there is at most one batch axis.
-BLOCKSCALE_DEVICE int64_t origin_of(const View& view, const Shape& shape, int batch) {
-  if (shape.rank == 2) return 0;
-  return shape.rank == 3 && view.block[0] == 1 ? batch * view.stride[0]
-                                               : batch_origin(view, shape, batch);
-}
-
 class TileMap {
  public:
   // `table` has group_table_bytes() of shared memory.
@@ -71,22 +45,27 @@ class TileMap {
   // A warpgroup reads the offsets, if there are any.
   BLOCKSCALE_DEVICE void scan() const {
     if (!p_.problem.is_grouped()) return;
-    const auto thread = static_cast<int>(threadIdx.x % 128);
-    sync_threads<128>(1);
-    for (int group = thread; group < count(); group += 128)
-      groups_[group + 1].row = stored_end(group);
-    sync_threads<128>(1);
-    if (thread < 32) scan_in_warp(thread);
-    sync_threads<128>(1);
+    const auto thread = static_cast<int>(threadIdx.x % kThreads);
+    sync_threads<kThreads>(1);
+#pragma unroll 1
+    for (int first = 0; first < count(); first += kThreads) {
+      if (first + thread < count()) groups_[first + thread + 1].row = stored_end(first + thread);
+    }
+    sync_threads<kThreads>(1);
+    if (uniform(thread < 32) != 0) scan_in_warp(thread);
+    sync_threads<kThreads>(1);
   }
 
   // Whether the offsets are in order, and as scan() found them. For the same warpgroup.
   BLOCKSCALE_DEVICE bool is_current() const {
     if (!p_.problem.is_grouped()) return true;
     bool is_same = true;
-    for (auto group = static_cast<int>(threadIdx.x % 128); group < count(); group += 128)
+#pragma unroll 1
+    for (int first = 0; first < count(); first += kThreads) {
+      const int group = min(first + static_cast<int>(threadIdx.x % kThreads), count() - 1);
       is_same &= stored_end(group) == groups_[group + 1].row;
-    return uniform(all_threads<128>(1, is_same)) != 0;
+    }
+    return uniform(all_threads<kThreads>(1, is_same)) != 0;
   }
 
   BLOCKSCALE_DEVICE Schedule schedule() const {
@@ -102,30 +81,37 @@ class TileMap {
   BLOCKSCALE_DEVICE Place place_of(int tile) const {
     const int across = p_.tiling.weight_tiles();
     if (p_.problem.shape.rank == 2) return p_.tiling.place_of(tile, 0, 0, rows());
-    const int down = tile / across;
-    int batch = 0;
-    Group first{};
-    int own_rows = rows();
-    if (p_.problem.is_grouped()) {
-      for (int after = count(); after - batch > 1;) {
-        const int middle = (batch + after) / 2;
-        (groups_[middle].tile <= down ? batch : after) = middle;
-      }
-      first = groups_[batch];
-      own_rows = groups_[batch + 1].row - first.row;
-    } else {
-      batch = down / p_.tiling.token_tiles(own_rows);
-      first.tile = batch * p_.tiling.token_tiles(own_rows);
-    }
-    return p_.tiling.place_of(tile - first.tile * across, batch, first.row, own_rows);
+    const Batch batch = batch_of(tile / across);
+    return p_.tiling.place_of(tile - batch.first.tile * across, batch.index, batch.first.row,
+                              batch.rows);
   }
 
  private:
+  static constexpr int kThreads = 128;
+
   // A group's first row and first tile of tokens.
   struct Group {
     int row;
     int tile;
   };
+
+  struct Batch {
+    int index;
+    Group first;
+    int rows;
+  };
+
+  BLOCKSCALE_DEVICE Batch batch_of(int token_tile) const {
+    if (!p_.problem.is_grouped()) {
+      const int each = p_.tiling.token_tiles(rows());
+      return {token_tile / each, {0, token_tile / each * each}, rows()};
+    }
+    int index = 0;
+#pragma unroll 1
+    for (int step = 1 << (31 - __clz(count())); step > 0; step /= 2)
+      index += groups_[min(index + step, count())].tile <= token_tile ? step : 0;
+    return {index, groups_[index], groups_[index + 1].row - groups_[index].row};
+  }
 
   BLOCKSCALE_DEVICE int count() const { return static_cast<int>(p_.problem.shape.dims[0]); }
   BLOCKSCALE_DEVICE int rows() const { return static_cast<int>(p_.problem.m()); }
@@ -139,22 +125,24 @@ class TileMap {
   // Each lane takes a run of groups.
   BLOCKSCALE_DEVICE void scan_in_warp(int lane) const {
     const int each = (count() + 31) / 32;
-    const int begin = lane * each + 1;
-    const int end = min(begin + each, count() + 1);
-    int row = 0;
+    // Loops of one length keep the warp together, which the assembler needs to see.
+    const auto for_each_own = [&](const auto& visit) {
 #pragma unroll 1
-    for (int at = begin; at < end; ++at) row = max(row, groups_[at].row);
+      for (int at = 0; at < each; ++at) {
+        if (lane * each + at < count()) visit(groups_[lane * each + at + 1]);
+      }
+    };
+    int row = 0;
+    for_each_own([&](const Group& group) { row = max(row, group.row); });
     row = over_earlier_lanes(row, [](int a, int b) { return max(a, b); });
     int tile = 0;
-#pragma unroll 1
-    for (int at = begin; at < end; ++at) {
-      const int next = max(row, groups_[at].row);
+    for_each_own([&](Group& group) {
+      const int next = max(row, group.row);
       tile += p_.tiling.token_tiles(next - row);
-      groups_[at] = {row = next, tile};
-    }
+      group = {row = next, tile};
+    });
     tile = over_earlier_lanes(tile, [](int a, int b) { return a + b; });
-#pragma unroll 1
-    for (int at = begin; at < end; ++at) groups_[at].tile += tile;
+    for_each_own([&](Group& group) { group.tile += tile; });
     if (lane == 0) groups_[0] = {};
   }
 
@@ -191,8 +179,8 @@ struct Destination {
 
   BLOCKSCALE_DEVICE static Destination in_c(const Product& p, const Place& place) {
     const View& c = p.problem.c;
-    const int64_t offset = origin_of(c, p.problem.shape, place.batch) + place.token * p.c_pitch +
-                           place.weight * p.c_step;
+    const int64_t offset =
+        place.batch * c.stride[0] + place.token * p.c_pitch + place.weight * p.c_step;
     return {c.base + offset * (c.type == DataType::FLOAT ? 4 : 2), p.c_pitch, p.c_step, c.type,
             p.has_paired_results};
   }

@@ -1,17 +1,11 @@
 #include "engines/cuda/fused/tiling.hpp"
 
 #include <cmath>
-#include <cstdlib>
 
 namespace blockscale::cuda::fused {
 namespace {
 
 using enum Flavour;
-
-int env(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : otherwise;
-}
 
 // Times are microseconds on an H100. Other GPUs are taken to keep its proportions.
 struct Linear {
@@ -31,25 +25,25 @@ struct Costs {
 Costs costs_of(Flavour flavour) {
   switch (flavour) {
     case kFew:
-      return {5, {0.8, 0}, {0.4, 0}, {1, 0}};
+      return {5, {0.69, 0.011}, {0.4, 0}, {0.5, 0.04}};
     case kNarrow:
       return {5, {0.9, 0.004}, {0.4, 0.01}, {1, 0.05}};
     case kWide:
       return {7, {0.8, 0.006}, {0.4, 0.02}, {3, 0.055}};
     case kPaired:
-      return {8, {0.55, 0.0028}, {0.4, 0.01}, {2, 0.04}};
+      return {12, {0.55, 0.0028}, {0.4, 0.01}, {0, 0.04}};
     default:
       return {8, {0.8, 0.02}, {0.4, 0.01}, {2, 0.05}};
   }
 }
 
 double stage_time(const Extents& extents, const Tiling& tiling, double tokens) {
-  constexpr double kReadingEachBit = 0.185;
+  constexpr double kReadingEachBit = 0.195;
   const bool reads_weights_once = extents.is_grouped || extents.m <= tiling.tokens;
   const double reading = kReadingEachBit * extents.weight_bits / cluster_size(tiling.flavour);
-  // A ring of two cannot hide the loads.
+  // A ring of two cannot hide the loads, and wider codes take longer to bring and to decode.
   const double working = costs_of(tiling.flavour).stage.at(tokens) *
-                         (tiling.ring_size == 2 ? 1.2 : 1) * (extents.weight_bits > 4 ? 1.06 : 1);
+                         (tiling.ring_size == 2 ? 1.07 : 1) * (extents.weight_bits > 4 ? 1.06 : 1);
   return std::max(reads_weights_once ? reading : 0, working);
 }
 
@@ -85,9 +79,32 @@ Tiling tiling_of(const Extents& extents, const DeviceInfo& device, Flavour flavo
   tiling.ring_size = ring_size(tiling.tokens);
   tiling.shared_bytes = kControlBytes + table_bytes + tiling.ring_size * bytes_of(tiling.tokens);
   tiling.split_cost = static_cast<float>(costs_of(flavour).split.at(tiling.tokens) /
-                                         stage_time(extents, tiling, tiling.tokens)) *
-                      env("X_SPLIT", 100) / 100;
+                                         stage_time(extents, tiling, tiling.tokens));
   return tiling;
+}
+
+Tiling thin_tiling(const Extents& extents, const DeviceInfo& device) {
+  Tiling tiling{.flavour = kThin,
+                .tokens = extents.m <= 8 ? 8 : most_tokens(kThin),
+                .weights = static_cast<int>(extents.n),
+                .stages = static_cast<int>(ceil_div(extents.k, kStageDepth)),
+                .clusters = device.multiprocessors};
+  const int fixed = kControlBytes;
+  const int each = kThinWarps * stage_bytes(kThin, extents.weight_bits, tiling.tokens);
+  tiling.ring_size = std::min((device.shared_bytes - fixed) / each, 3);
+  tiling.shared_bytes = fixed + tiling.ring_size * each;
+  return tiling;
+}
+
+double thin_time(const Extents& extents, const Tiling& tiling) {
+  const int64_t strips = ceil_div(ceil_div(extents.n, kStripWeights), tiling.clusters);
+  const auto tiles = static_cast<double>(ceil_div(strips * kStripWeights, block_weights(kThin)));
+  const auto rounds = static_cast<double>(ceil_div(tiling.stages, kThinWarps));
+  const double round =
+      (0.43 * tiles + 0.32 * static_cast<double>(strips)) * (tiling.tokens == 8 ? 0.9 : 1);
+  const double bytes =
+      static_cast<double>(extents.n * extents.k) * (extents.weight_bits + 0.25) / 8;
+  return std::max(2 + 1.6 * tiles + rounds * round, 3.6 + tiles + bytes / 2.95e6);
 }
 
 }  // namespace
@@ -102,37 +119,38 @@ bool can_count(const MatmulProblem& problem) {
 }
 
 Tiling choose_tiling(const Extents& extents, const DeviceInfo& device, Flavour best) {
-  if (best == kPortable) return tiling_of(extents, device, kPortable);
-  if (const int forced = env("X_F", 0))
-    return tiling_of(extents, device, static_cast<Flavour>(forced));
   const int64_t rows = typical_rows(extents);
-  Tiling chosen;
-  for (const Flavour flavour : {kFew, kNarrow, kWide, kPaired}) {
-    if (flavour > best) break;
-    const Tiling tiling = tiling_of(extents, device, flavour);
-    if (flavour == kFew || extents.is_grouped ||
+  Tiling chosen = tiling_of(extents, device, std::min(best, rows <= 24 ? kFew : kNarrow));
+  // How many tiles a grouped problem has is not known here, so the typical group decides.
+  const auto consider = [&](const Tiling& tiling) {
+    if (extents.is_grouped ||
         expected_microseconds(extents, tiling) < expected_microseconds(extents, chosen))
       chosen = tiling;
-    if (rows <= most_tokens(flavour)) break;
-  }
+  };
+  if (best >= kWide && rows > most_tokens(kNarrow)) consider(tiling_of(extents, device, kWide));
+  if (best >= kPaired && rows > most_tokens(kWide)) consider(tiling_of(extents, device, kPaired));
+  const Tiling thin = thin_tiling(extents, device);
+  if (extents.is_one_matrix && rows <= thin.tokens && thin.ring_size >= 2) consider(thin);
   return chosen;
 }
 
-int64_t most_tiles(const Extents& extents, const Tiling& tiling) {
-  const int64_t down = extents.is_grouped
-                           ? extents.m / tiling.tokens + std::min(extents.batches, extents.m)
-                           : extents.batches * ceil_div(extents.m, tiling.tokens);
-  return down * tiling.weight_tiles();
+int64_t token_tiles(const Extents& extents, const Tiling& tiling) {
+  return extents.is_grouped ? extents.m / tiling.tokens + std::min(extents.batches, extents.m)
+                            : extents.batches * ceil_div(extents.m, tiling.tokens);
 }
 
 double expected_microseconds(const Extents& extents, const Tiling& tiling) {
-  const auto tiles = static_cast<int>(most_tiles(extents, tiling));
+  if (tiling.flavour == kThin) return thin_time(extents, tiling);
+  const auto tiles = static_cast<int>(token_tiles(extents, tiling)) * tiling.weight_tiles();
   const int left = tiles % tiling.clusters;
   const int rounds = tiles / tiling.clusters;
   const double stages = static_cast<double>(rounds) * tiling.stages +
                         tiling.tail_time(left, std::max(tiling.schedule(tiles).sharers, left));
   const Costs costs = costs_of(tiling.flavour);
-  return costs.start + stages * stage_time(extents, tiling, tiling.tokens) +
+  // mma.sync takes tokens by eights.
+  const auto tokens = static_cast<double>(std::min<int64_t>(
+      uses_wgmma(tiling.flavour) ? tiling.tokens : round_up(extents.m, 8), tiling.tokens));
+  return costs.start + stages * stage_time(extents, tiling, tokens) +
          (rounds + (left > 0 ? 1 : 0)) * costs.result.at(tiling.tokens);
 }
 

@@ -14,31 +14,37 @@ constexpr int kTileWeights = 256;
 // A tile's tokens are multiplied in a width that is a multiple of this.
 constexpr int kTokenStep = 16;
 
-// The product's kernels. All but the widest leave enough registers for their neighbours in the
-// stream to start beside them.
+// The product's kernels, by the tokens that a tile may have.
 enum class Flavour {
-  kPortable,  // mma.sync and cp.async.
-  kFew,       // The others are Hopper's. This one has mma.sync too.
-  kNarrow,
-  kWide,
-  kPaired,  // A cluster of two blocks has each tile. They halve its weights, and share its tokens.
+  kThin,      // 16, of one batch. It has mma.sync, and no kernel after it.
+  kPortable,  // 64, with mma.sync. The others are Hopper's.
+  kFew,       // 32, with mma.sync. The others have wgmma.
+  kNarrow,    // 64. Up to here, neighbours in the stream have registers enough to start beside it.
+  kWide,      // 128.
+  kPaired,    // 256. A cluster of two blocks halves a tile's weights, and shares its tokens.
 };
+
+constexpr int kThinWarps = 8;
+constexpr int kStripWeights = 16;  // What one warp multiplies at once.
 
 BLOCKSCALE_INLINE constexpr bool uses_wgmma(Flavour flavour) { return flavour >= Flavour::kNarrow; }
 BLOCKSCALE_INLINE constexpr int most_tokens(Flavour flavour) {
-  return flavour == Flavour::kFew
-             ? 16
-             : (flavour == Flavour::kWide ? 128 : (flavour == Flavour::kPaired ? 256 : 64));
+  using enum Flavour;
+  if (flavour == kThin || flavour == kFew) return flavour == kThin ? 16 : 32;
+  return flavour == kPaired ? 256 : (flavour == kWide ? 128 : 64);
 }
 BLOCKSCALE_INLINE constexpr int cluster_size(Flavour flavour) {
   return flavour == Flavour::kPaired ? 2 : 1;
 }
 BLOCKSCALE_INLINE constexpr int block_weights(Flavour flavour) {
-  return kTileWeights / cluster_size(flavour);
+  return flavour == Flavour::kThin ? 4 * kStripWeights : kTileWeights / cluster_size(flavour);
 }
-// Four threads have each two weights.
+// What the copy engine brings at once.
+BLOCKSCALE_INLINE constexpr int box_weights(Flavour flavour) {
+  return flavour == Flavour::kThin ? kStripWeights : block_weights(flavour);
+}
 BLOCKSCALE_INLINE constexpr int summing_threads(Flavour flavour) {
-  return 2 * block_weights(flavour);
+  return flavour == Flavour::kThin ? 32 * kThinWarps : 2 * block_weights(flavour);
 }
 constexpr int kLoadingThreads = 128;
 
@@ -69,6 +75,7 @@ struct Extents {
   int64_t k = 0;
   int weight_bits = 0;
   bool is_grouped = false;
+  bool is_one_matrix = true;
   // The most that the tensor cores may add up before an FP32 addition. They truncate as they add,
   // so a long sum of like signs drifts by more than an FP32 result may.
   int slice_stages = 1 << 30;
@@ -81,6 +88,7 @@ inline Extents extents_of(const MatmulProblem& problem) {
           problem.k,
           type_info(problem.b.data.type).bits,
           problem.is_grouped(),
+          problem.shape.rank == 2,
           problem.c.type == DataType::FLOAT && !problem.allows_fp8_sums ? 32 : 1 << 30};
 }
 
@@ -156,7 +164,7 @@ bool can_count(const MatmulProblem& problem);
 Tiling choose_tiling(const Extents& extents, const DeviceInfo& device, Flavour best);
 
 // Exact without groups, and else the most that any offsets give.
-int64_t most_tiles(const Extents& extents, const Tiling& tiling);
+int64_t token_tiles(const Extents& extents, const Tiling& tiling);
 
 double expected_microseconds(const Extents& extents, const Tiling& tiling);
 

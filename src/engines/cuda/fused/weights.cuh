@@ -2,7 +2,7 @@
 // Words that hold something for both rows have the first row's in their lower half.
 #pragma once
 
-#include "engines/cuda/fused/pipeline.cuh"
+#include "engines/cuda/fused/stage.cuh"
 #include "engines/cuda/kernels/wgmma.cuh"
 
 namespace blockscale::cuda::fused {
@@ -39,7 +39,34 @@ BLOCKSCALE_DEVICE uint32_t own_run(int half) {
   return 2 * (threadIdx.x % 4) + (half ^ threadIdx.x / 2 % 2);
 }
 
-// kCodes stands for all floating-point types of its width.
+// Where a thread's first token has the first of those runs, among `tokens` rows.
+BLOCKSCALE_DEVICE uint32_t own_token_offset(int tokens) {
+  return opaque(own_run(0) / 4 * tokens * 128 +
+                token_offset(threadIdx.x % 32 / 4, own_run(0) % 4 * 32));
+}
+
+// What mma.sync wants of 8 tokens for half a stage.
+using TokenWords = std::array<uint4, 2>;
+
+BLOCKSCALE_DEVICE TokenWords load_tokens(const uint8_t* rows, uint32_t own_offset, int half,
+                                         int group) {
+  const auto piece = [&](int at) {
+    return *reinterpret_cast<const uint4*>(rows + (own_offset ^ (32 * half + 16 * at)) +
+                                           group * 8 * 128);
+  };
+  return {piece(0), piece(1)};
+}
+
+template <DataType kWide>
+BLOCKSCALE_DEVICE void multiply_by_warp(float* four, const Fragments& weights,
+                                        const TokenWords& tokens) {
+#pragma unroll
+  for (int piece = 0; piece < 2; ++piece) {
+    multiply_in_warp<kWide>(four, weights[2 * piece], tokens[piece].x, tokens[piece].y);
+    multiply_in_warp<kWide>(four, weights[2 * piece + 1], tokens[piece].z, tokens[piece].w);
+  }
+}
+
 template <DataType kCodes, DataType kScale, DataType kWide, Flavour kFlavour>
 class Weights {
   static constexpr bool kOwnsBlocks = !uses_wgmma(kFlavour);
@@ -56,23 +83,26 @@ class Weights {
   using Words = std::array<uint32_t, kOwnsBlocks ? kBits / 2 : 2 * kBits>;
 
  public:
-  // The thread's rows are this one and the next. It shares them with three neighbours.
-  BLOCKSCALE_DEVICE static uint32_t first_row() { return threadIdx.x / 4 * 2; }
+  // For each half of the thread's quarter of a stage, or just the first.
+  using Scales = std::array<uint32_t, 2>;
 
-  BLOCKSCALE_DEVICE Weights(const Product& p, const Job& job)
+  // The thread's rows are this one of the block's and the next. It shares them with three
+  // neighbours.
+  BLOCKSCALE_DEVICE Weights(const Product& p, const Source& source, int first_row)
       : p_(p),
         codes_offset_(opaque(Layout::weight_offset(
-            first_row(), kOwnsBlocks && kBits != 6 ? own_run(0) * 2 * kBits : 0))),
-        picker_(kOwnsBlocks ? 0 : opaque(picker())) {
+            first_row, kOwnsBlocks && kBits != 6 ? own_run(0) * 2 * kBits : 0))),
+        picker_(kOwnsBlocks ? 0 : opaque(picker())),
+        window_(twice(0x8000 - p.decoding.window_low)) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const auto skew = reinterpret_cast<uintptr_t>(
-                            scales_of(p, job, first_weight<kFlavour>() + first_row() + row)) %
-                        4;
+      const int skew =
+          p.has_skewed_scales
+              ? skew_of(scales_of(p, source, first_weight<kFlavour>() + first_row + row))
+              : 0;
       scale_offsets_[row] =
-          (first_row() + row) * kScaleRowBytes + skew + quarter() * (kHasE4m3Scales ? 2 : 1);
+          (first_row + row) * kScaleRowBytes + skew + quarter() * (kHasE4m3Scales ? 2 : 1);
     }
-    window_ = twice(0x8000 - p.decoding.window_low);
   }
 
   BLOCKSCALE_DEVICE void read_global_scales(const uint8_t* first_stage) {
@@ -88,17 +118,22 @@ class Weights {
   }
 
   // Each of a row's four threads finds the factors of a quarter of the stage.
-  BLOCKSCALE_DEVICE void read_scales(const uint8_t* stage, Sums& sums) {
+  BLOCKSCALE_DEVICE Scales load_scales(const uint8_t* stage) const {
     const auto* bytes = reinterpret_cast<const int8_t*>(stage + Layout::kScales);
     const auto both = [&](int at) {
       return __byte_perm(bytes[scale_offsets_[0] + at], bytes[scale_offsets_[1] + at], 0x5410);
     };
+    if constexpr (!kHasE4m3Scales) return {both(0)};
+    const int first = kOwnsBlocks ? static_cast<int>(own_run(0) % 2) : 0;
+    return {both(first), both(first ^ 1)};
+  }
+
+  BLOCKSCALE_DEVICE void set_factors(const uint8_t* stage, const Scales& loaded, Sums& sums) {
     if constexpr (kHasE4m3Scales) {
-      const int first = kOwnsBlocks ? static_cast<int>(own_run(0) % 2) : 0;
-      factors_ = {e4m3_factors(both(first)), e4m3_factors(both(first ^ 1))};
+      factors_ = {e4m3_factors(loaded[0]), e4m3_factors(loaded[1])};
       return;
     }
-    const uint32_t scales = both(0) & twice(0xff);
+    const uint32_t scales = loaded[0] & twice(0xff);
     // A half's top bit says that the scale has reached the window, or that it has not passed it.
     const uint32_t above_low = scales + window_;
     const uint32_t below_top = p_.decoding.window_end - above_low;
@@ -153,6 +188,7 @@ class Weights {
   static constexpr int kRawScale = Decoding(DataType::FP8_E4M3, kWide).raw_exponent;
   static constexpr int kScaleLift = kIsHalf ? kWideInfo.bias : -kRawScale;
 
+  BLOCKSCALE_DEVICE uint32_t first_row() const { return codes_offset_ / Layout::kRowBytes; }
   BLOCKSCALE_DEVICE static uint32_t quarter() { return threadIdx.x % 4; }
   BLOCKSCALE_DEVICE static int half_of(uint32_t word, int row) {
     return static_cast<int>(word >> (16 * row) & 0xffff);
@@ -244,7 +280,8 @@ class Weights {
   }
 
   BLOCKSCALE_DEVICE bool is_zero_block(const uint8_t* stage, int row) const {
-    const uint32_t thread = opaque(threadIdx.x);
+    const uint32_t own_row = opaque(first_row()) + row;
+    const uint32_t first_word = opaque(quarter()) * kBits;
     uint32_t magnitudes = 0;
 #pragma unroll
     for (int word = 0; word < kBits; ++word) {
@@ -252,8 +289,7 @@ class Weights {
 #pragma unroll
       for (int bit = 0; bit < 32; ++bit)
         signs |= (kCodes != DataType::MXINT8 && (32 * word + bit + 1) % kBits == 0 ? 1U : 0) << bit;
-      const uint32_t offset =
-          Layout::weight_offset(thread / 4 * 2 + row, 4 * (thread % 4 * kBits + word));
+      const uint32_t offset = Layout::weight_offset(own_row, 4 * (first_word + word));
       magnitudes |= *reinterpret_cast<const uint32_t*>(stage + offset) & ~signs;
     }
     return magnitudes == 0;

@@ -123,7 +123,13 @@ BLOCKSCALE_DEVICE void sync_threads(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
 }
 
-// The same, and whether all of them gave true.
+// The same without the wait.
+template <int kCount>
+BLOCKSCALE_DEVICE void arrive_among_threads(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
+}
+
+// The same with it, and whether all of them gave true.
 template <int kCount>
 BLOCKSCALE_DEVICE bool all_threads(int barrier, bool is_true) {
   uint32_t all = is_true;
@@ -199,7 +205,7 @@ BLOCKSCALE_DEVICE void prefetch(const void* line) {
 template <int kBytes>
 BLOCKSCALE_DEVICE void copy_async(uint32_t to, const void* from, int count) {
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(count)
                  : "memory");
   } else {
@@ -274,7 +280,7 @@ BLOCKSCALE_DEVICE void wait_for_stores() {
 }
 
 BLOCKSCALE_DEVICE void publish_to_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if constexpr (kIsHopperOrLater) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // One 8 x 16-byte matrix a word. Lanes 8i to 8i + 7 give the rows of matrix i.
