@@ -2,11 +2,29 @@
 
 import argparse
 import functools
+import itertools
+from typing import Any
 
 import torch
 
 import blockscale as bs
 from timing import Call, default_device, device_name, race
+
+COLUMNS = ("quantize", "quantize across", "dequantize", "dequantize across")
+
+
+def check(q: bs.Tensor, x: Any) -> None:
+    """A corner, against the reference engine on the CPU."""
+    corner, source = q[-64:, -64:], x[-64:, -64:].cpu()
+    given = None if q.global_scale is None else float(q.global_scale)
+    wanted = bs.quantize(source, q.format, q.axis, global_scale=given, engine="reference")
+    pairs = [
+        (corner.data, wanted.data),
+        (corner.scales, wanted.scales),
+        (q.dequantize("bfloat16")[-64:, -64:], wanted.dequantize("bfloat16", engine="reference")),
+    ]
+    if not all(torch.equal(have.cpu(), want) for have, want in pairs):
+        raise SystemExit(f"{q.format} along axis {q.axis} is wrong")
 
 
 def main() -> None:
@@ -19,16 +37,23 @@ def main() -> None:
     copy = race({"copy": [functools.partial(spare.copy_, x) for x in inputs]}, device)["copy"]
     print(f"\n{device_name(device)}; {size} x {size} BF16")
     print(f"A copy moves {2e-9 * spare.nbytes / copy:.0f} GB/s")
-    print(f"{'GB/s':12}{'quantize':>12}{'across rows':>12}{'dequantize':>12}")
+    print(f"{'GB/s':12}", *(f"{name:>18}" for name in COLUMNS))
     for form in bs.FORMATS:
-        calls: dict[str, list[Call]] = {}
-        for name, axis in (("along", 1), ("across", 0)):
-            out = bs.quantize(inputs[0], form, axis)
-            calls[name] = [functools.partial(bs.quantize, x, form, axis, out=out) for x in inputs]
-        quantized = [bs.quantize(x, form) for x in inputs]
-        calls["back"] = [functools.partial(q.dequantize, "bfloat16") for q in quantized]
-        moved = 1e-9 * (spare.nbytes + quantized[0].nbytes)
-        print(f"{form:12}" + "".join(f"{moved / t:12.0f}" for t in race(calls, device, 5).values()))
+        given = 2.0**-8 if form == "nvfp4" else None
+        calls: list[list[Call]] = [[] for _ in COLUMNS]
+        for axis, x in itertools.product((1, 0), inputs):
+            q = bs.quantize(x, form, axis, global_scale=given)
+            check(q, x)
+            calls[1 - axis].append(
+                functools.partial(bs.quantize, x, form, axis, "rceil", q.global_scale, q)
+            )
+            calls[3 - axis].append(functools.partial(q.dequantize, "bfloat16"))
+        times = race({name: 4 * own for name, own in zip(COLUMNS, calls, strict=True)}, device, 5)
+        moved = 1e-9 * (spare.nbytes + q.nbytes)
+        print(f"{form:12}", *(f"{moved / seconds:18.0f}" for seconds in times.values()))
+    searches: list[Call] = [functools.partial(bs.quantize, x, "nvfp4") for x in inputs]
+    seconds = race({"search": 4 * searches}, device, 5)["search"]
+    print(f"NVFP4 that finds its global scale, and so reads twice: {seconds * 1e6:.0f} us")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ CASES = [
     "mxfp8:mxfp8",
 ]
 # Both sides of each change of tile.
-TOKENS = [1, 8, 16, 17, 32, 33, 64, 65, 128, 129, 192, 256, 257, 512, 513, 1024, 2048, 4096]
+TOKENS = [1, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 576, 577, 1024, 2048, 4096]
 LAYERS = {
     "Llama 8B, QKV": (6144, 4096),
     "Llama 8B, gate and up": (28672, 4096),
@@ -137,7 +137,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
     axes.set(title=results["title"], xlabel="M", ylabel="Speed-up over unquantized BF16", ylim=0)
-    axes.legend(title="activations x weights", frameon=False)
+    axes.legend(title="activations x weights", frameon=False, loc="upper right")
     figure.savefig(path, dpi=110)
 
 

@@ -41,7 +41,7 @@ target_include_directories(blockscale_objects SYSTEM PRIVATE ${hwy_INCLUDE_DIRS}
 target_link_libraries(blockscale_objects PUBLIC OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 # Every engine must round alike, so no compiler may fuse a multiply and an add by itself. The other
 # two flags change no value; they let loops with selects and square roots vectorise.
-set(cuda_options --fmad=false --expt-relaxed-constexpr)
+set(cuda_options --fmad=false --expt-relaxed-constexpr --compress-mode=size)
 target_compile_options(blockscale_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>"
   "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
@@ -53,6 +53,9 @@ set_source_files_properties(engines/cpu/kernels.cpp PROPERTIES COMPILE_DEFINITIO
 
 if(BLOCKSCALE_HAS_CUDA)
   target_sources(blockscale_objects PRIVATE
+    engines/cuda/convert/dequantize.cu
+    engines/cuda/convert/quantize.cu
+    engines/cuda/convert/route.cpp
     engines/cuda/cuda_engine.cpp
     engines/cuda/driver.cpp
     engines/cuda/fold/route.cpp
@@ -77,7 +80,8 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/fold/product.cu
     engines/cuda/fold/repack.cu
     engines/cuda/fused/hopper_product.cu
-    engines/cuda/fused/hopper_thin_product.cu)
+    engines/cuda/fused/hopper_thin_product.cu
+    engines/cuda/fused/single_product.cu)
   set_target_properties(blockscale_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(blockscale_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include .)
   target_compile_options(blockscale_hopper PRIVATE ${cuda_options})

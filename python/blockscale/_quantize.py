@@ -55,7 +55,8 @@ def quantize(
     addresses = [address, *map(result._kind.address, buffers)]
     if given is not None:
         # The plan reads the caller's scale, and the result gets a copy.
-        buffers[-1], addresses[-1] = given, kind.address(given)
+        if global_scale is not buffers[-1]:
+            buffers[-1], addresses[-1] = given, kind.address(given)
         target = target._replace(global_scale=given_layout)
     plan = _plan(layout, target, rule, given is not None, kind.device, engine_name(engine))
     if plan is not None:

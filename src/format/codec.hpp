@@ -2,6 +2,7 @@
 // choices between values are selects, so that loops over these functions vectorise.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "format/type_table.hpp"
@@ -62,16 +63,19 @@ BLOCKSCALE_INLINE constexpr float decode_float(const TypeInfo& type, uint32_t co
   return float_of(bits | ((code << (32 - type.bits)) & ~kMagnitudeMask));
 }
 
-// Rounds a magnitude that is not NaN to the nearest code, ties to even.
+// Rounds a magnitude that is not NaN to the nearest code, ties to even. Bit 23 and those above it
+// are arbitrary.
 BLOCKSCALE_INLINE constexpr uint32_t round_magnitude(const TypeInfo& type, uint32_t magnitude) {
   const int dropped = 23 - type.mantissa_bits;
-  const uint32_t rounded = magnitude + (1U << (dropped - 1)) - 1 + ((magnitude >> dropped) & 1);
-  if (type.bias == 127) return rounded >> dropped;
-  const uint32_t normal = (rounded - rebias(type)) >> dropped;
-  // Adding a number whose last place is the subnormal step makes the FPU do the rounding.
-  const float anchor = power_of_two(1 - type.bias + dropped);
-  const uint32_t subnormal = bits_of(float_of(magnitude) + anchor) - bits_of(anchor);
-  return magnitude < bits_of(power_of_two(1 - type.bias)) ? subnormal : normal;
+  if (type.bias == 127)
+    return (magnitude + (1U << (dropped - 1)) - 1 + ((magnitude >> dropped) & 1)) >> dropped;
+  // Adding a number whose last place is the type's makes the FPU do the rounding. Its own low bits
+  // hold what the exponent adds to the code.
+  const uint32_t least = 128 - type.bias;
+  const uint32_t exponent = std::max(magnitude, least << 23) >> 23;
+  const uint32_t anchor = exponent * ((1U << 23) + (1U << type.mantissa_bits)) +
+                          ((dropped << 23) - (least << type.mantissa_bits));
+  return bits_of(float_of(magnitude) + float_of(anchor));
 }
 
 BLOCKSCALE_INLINE constexpr uint32_t encode_float(const TypeInfo& type, float value) {
@@ -81,7 +85,8 @@ BLOCKSCALE_INLINE constexpr uint32_t encode_float(const TypeInfo& type, float va
   // The power of two above a wide float's largest number encodes as its Inf.
   const uint32_t limit =
       is_wide_float(type) ? static_cast<uint32_t>(type.bias + 128) << 23 : bits_of(type.max);
-  const uint32_t code = round_magnitude(type, magnitude < limit ? magnitude : limit);
+  const uint32_t code =
+      round_magnitude(type, magnitude < limit ? magnitude : limit) & (sign_bit(type) - 1);
   const uint32_t sign = (bits_of(value) >> (32 - type.bits)) & sign_bit(type);
   if (type.encoding == Encoding::kNanAtMinusZero) {
     const uint32_t number = code == 0 ? 0 : code | sign;
@@ -91,11 +96,15 @@ BLOCKSCALE_INLINE constexpr uint32_t encode_float(const TypeInfo& type, float va
   return is_nan ? nan : code | sign;
 }
 
+// In [2^23, 2^24) the last place is 1, and the low bits are the two's complement code.
+BLOCKSCALE_INLINE constexpr uint32_t round_integer(const TypeInfo& type, float within_range) {
+  return bits_of(within_range * power_of_two(type.bias) + 0x1.8p23F);
+}
+
 BLOCKSCALE_INLINE constexpr uint32_t encode_integer(const TypeInfo& type, float value) {
   const float above = value > type.lowest ? value : type.lowest;
   const float clamped = above < type.max ? above : type.max;
-  // In [2^23, 2^24) the last place is 1, and the low bits are the two's complement code.
-  const uint32_t code = bits_of(clamped * power_of_two(type.bias) + 0x1.8p23F);
+  const uint32_t code = round_integer(type, clamped);
   return magnitude_bits(value) > kInfinityBits ? 0 : code & ((1U << type.bits) - 1);
 }
 

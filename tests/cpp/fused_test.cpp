@@ -14,7 +14,7 @@ namespace {
 
 using enum DataType;
 
-constexpr DeviceInfo kH100{0, kHopper, 132, 227 << 10};
+constexpr DeviceInfo kH100{0, kHopper, 132, 227 << 10, {132, 66, 39, 30, 22, 17, 15, 15}};
 constexpr DeviceInfo kA100{0, 80, 108, 163 << 10};
 constexpr DeviceInfo kL4{0, 89, 58, 99 << 10};
 
@@ -46,6 +46,11 @@ void check_tiling(const Extents& extents, const DeviceInfo& device, Flavour best
   const Tiling tiling = choose_tiling(extents, device, best);
   ASSERT_TRUE(tiling.flavour <= best && tiling.tokens <= most_tokens(tiling.flavour));
   ASSERT_TRUE(tiling.ring_size >= 2 && tiling.shared_bytes <= device.shared_bytes);
+  if (tiling.flavour == Flavour::kSingle) {
+    const int shares = tiling.rings * tiling.cluster_size;
+    ASSERT_TRUE(shares <= tiling.stages && tiling.rings * tiling.box_weights == kTileWeights);
+    return;
+  }
   if (tiling.flavour == Flavour::kThin) return;
 
   const auto rows = static_cast<int>(extents.m);
@@ -97,7 +102,7 @@ TEST(FusedTiling, FitsTheDeviceAndDoesEveryStageOnce) {
                           is_grouped,
                           !is_grouped};
     for (const auto& [device, best] :
-         {std::pair(kH100, Flavour::kPaired), std::pair(kH100, Flavour::kWide),
+         {std::pair(kH100, Flavour::kSingle), std::pair(kH100, Flavour::kWide),
           std::pair(kA100, Flavour::kPortable), std::pair(kL4, Flavour::kPortable)})
       ASSERT_NO_FATAL_FAILURE(check_tiling(extents, device, best)) << trial;
   }
@@ -144,7 +149,7 @@ TEST(RouteChoice, ExpectsOneMoreTokenToCostLittle) {
         for (int m = 1; m <= 2100; ++m) {
           const double time =
               rank_routes(problem_of(tokens, weights, m, n, k), kH100)[0].microseconds;
-          const double most = m == 17 ? 1.5 : (m == 65 || m == 513 ? 1.32 : 1.25);
+          const double most = m == 17 ? 1.55 : (m % 64 == 1 ? 1.36 : 1.25);
           EXPECT_LE(time, most * before)
               << m << " x " << n << " x " << k << " " << tokens << weights;
           before = time;

@@ -6,6 +6,7 @@
 #include <random>
 #include <tuple>
 
+#include "base/sizes.hpp"
 #include "format/codec.hpp"
 #include "format/packing.hpp"
 #include "support.hpp"
@@ -51,6 +52,8 @@ struct RandomRows {
       values[at] = std::ldexp(double{decode(info, code)}, bytes[at / 32] - 127);
     }
     data = upload(handle, codes);
+    // memcheck counts a copy of part of an aligned word as a read of all of it.
+    bytes.resize(round_up(std::ssize(bytes), 4));
     scales = upload(handle, bytes);
   }
 };
@@ -186,6 +189,7 @@ INSTANTIATE_TEST_SUITE_P(
         Case{"few", FP4_E2M1, FP6_E3M2, {21, 263, 1216}},
         Case{"narrow_with_suspects", HALF, FP4_E2M1, {50, 131, 672}, 60},
         Case{"wide", BFLOAT16, MXINT8, {115, 6001, 416}},
+        Case{"split_tiles", BFLOAT16, FP4_E2M1, {20, 35000, 352}},
         Case{"many_tiles", BFLOAT16, FP4_E2M1, {17900, 140, 160}},
         Case{"small_groups", BFLOAT16, FP4_E2M1, {30, 270, 288}, 3, false, true, {0, 3, 3, 25}},
         Case{"large_groups", FP8_E4M3, FP8_E4M3, {700, 130, 544}, 3, false, true, {290, 291, 700}},

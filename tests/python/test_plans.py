@@ -150,8 +150,9 @@ def test_the_gpu_works_without_cublaslt(gpu):
     code = """
         import torch
         x = torch.ones(8, 32, device="cuda")
+        w = bs.quantize(x, "mxfp4")
         with bs.record_plans() as plans:
-            print(bs.linear(x, bs.quantize(x, "mxfp4"))[0, 0].item(), plans[0].steps[0])
+            print(bs.linear(x, w)[0, 0].item(), plans[0].steps[0])
     """
     output = run_python(code, BLOCKSCALE_CUBLASLT="no-such-library.so")
     assert output.startswith("32.0 matmul: general (cuBLASLt did not load")

@@ -1,8 +1,11 @@
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import blockscale as bs
+import graph_oracle
 import oracle
 
 
@@ -124,3 +127,57 @@ def test_outside_vectors(target, conformance):
         q = target.wrap(data, vectors[f"nvfp4.{name}.scales"], "nvfp4", global_scale=factor)
         decoded = oracle.to_numpy(q.dequantize(engine=target.engine))
         assert np.array_equal(decoded, vectors[f"nvfp4.{name}.values"], equal_nan=True)
+
+
+def test_nvfp4_quotients_beside_ties(tuned, rng):
+    """Each value lies within two units of its block's divisor times a tie between two codes."""
+    factor = np.exp(rng.uniform(-50, 50, (4000, 1))).astype(np.float32)
+    scales = oracle.decode("fp8_e4m3", rng.integers(1, 127, (4000, 4))).astype(np.float32)
+    ties = rng.choice([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], (4000, 64)).astype(np.float32)
+    ties[:, ::16] = 6
+    x = ties * np.repeat(scales * factor, 16, 1) * rng.choice(np.float32([-1, 1]), ties.shape)
+    x = (x.view(np.int32) + rng.integers(-2, 3, x.shape, np.int32)).view(np.float32)
+    assert_quantized(tuned.quantize(x, "nvfp4", global_scale=tuned.put(factor)), x)
+
+
+@pytest.mark.parametrize("form", oracle.FORMATS)
+@pytest.mark.parametrize("dtype", ["float", "half", "bfloat16"])
+@pytest.mark.parametrize("x_across", [False, True])
+@pytest.mark.parametrize("y_across", [False, True])
+def test_both_nodes_in_each_direction(tuned, form, dtype, x_across, y_across, rng):
+    """Blocks run along the last axis, and an array may be contiguous along the one before it."""
+    element, (scale_type, block) = oracle.ELEMENTS[form], ("fp8_e8m0", 32)
+    if form == "nvfp4":
+        scale_type, block = "fp8_e4m3", 16
+    for rows, gap in ((208, 0), (36, 8), (20, 3), (19, 1)):
+        dims = [2, rows, 1152]
+        codes = oracle.encode(dtype, rng.choice(hard_rows(rng).reshape(-1, 32), 72 * rows))
+        x = oracle.decode(dtype, codes).reshape(dims).astype(np.float32)
+
+        def strides(across, gap, rows=rows):
+            step = (rows + gap) * (1152 + gap)
+            return [step, 1, rows + gap] if across else [step, 1152 + gap, 1]
+
+        graph = bs.Graph()
+        source = graph.tensor(dims, dtype, strides(x_across, gap), uid=0)
+        y, scale = graph.block_scale_quantize(source, block)
+        y.set_uid(1).set_output(True).set_data_type(element).set_stride(strides(y_across, 0))
+        scale.set_uid(2).set_output(True).set_data_type(scale_type)
+        back = graph.block_scale_dequantize(y, scale, [1, block]).set_uid(3).set_output(True)
+        back.set_data_type(dtype).set_stride(strides(x_across, gap))
+        whole = json.loads(graph.to_json())
+        tensors = {tensor["uid"]: tensor for tensor in whole["tensors"]}
+        stored = graph_oracle.write_codes(tensors[0], codes.reshape(dims))
+        outputs = graph_oracle.execute(tuned, whole, {0: stored})
+
+        got = [graph_oracle.read_codes(tensors[uid], outputs[uid]) for uid in (1, 2, 3)]
+        for have, wanted in zip(
+            got, oracle.quantize(x, form, "rceil", np.float32(1)), strict=False
+        ):
+            assert np.array_equal(have, wanted)
+        real = oracle.decode(element, got[0]) * oracle.decode(scale_type, got[1]).repeat(block, -1)
+        with np.errstate(over="ignore"):
+            wanted = oracle.decode(dtype, oracle.encode(dtype, real))
+        assert np.array_equal(oracle.decode(dtype, got[2]), wanted, equal_nan=True)
+        if tuned.device == "cuda" and gap == 0:
+            assert "general" not in graph_oracle.build(tuned, whole).steps[0]

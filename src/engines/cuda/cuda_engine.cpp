@@ -5,7 +5,9 @@
 #include <cstdlib>
 
 #include "base/failure.hpp"
+#include "engines/cuda/convert/route.hpp"
 #include "engines/cuda/fold/route.hpp"
+#include "engines/cuda/fused/launchers.hpp"
 #include "engines/cuda/fused/route.hpp"
 #include "engines/cuda/route_choice.hpp"
 #include "engines/cuda/staged_output.hpp"
@@ -77,6 +79,33 @@ Answer plan_route(RouteKind route, const MatmulProblem& problem, const DeviceInf
   }
 }
 
+Step tuned_step(const MatmulProblem& problem, const Device& device) {
+  DeviceInfo info = device_info(device.index);
+  if (info.compute_capability == kHopper) fused::count_clusters(info);
+  const std::string_view setting = route_setting();
+  std::vector<RouteEstimate> routes = rank_routes(problem, info);
+  std::ranges::stable_partition(
+      routes, [&](const RouteEstimate& route) { return setting.starts_with(name_of(route.kind)); });
+  const bool uses_wgmma = info.compute_capability == kHopper && setting != kPortable;
+  std::string reason;
+  for (const RouteEstimate& route : routes) {
+    Answer answer = plan_route(route.kind, problem, info, uses_wgmma);
+    if (Step* step = std::get_if<Step>(&answer)) return std::move(*step);
+    reason = std::get<Declined>(answer).reason;
+  }
+  Step step = general_step(problem);
+  step.route += concat(" (", reason, ")");
+  return step;
+}
+
+Step tuned_step(const PointwiseProblem& problem, const Device&) { return general_step(problem); }
+
+template <class SomeProblem>
+Step tuned_step(const SomeProblem& problem, const Device&) {
+  std::optional<Step> step = convert::plan(problem);
+  return step ? std::move(*step) : general_step(problem);
+}
+
 }  // namespace
 
 Answer plan_general(const Problem& problem, const Device& device) {
@@ -86,23 +115,8 @@ Answer plan_general(const Problem& problem, const Device& device) {
 }
 
 Answer plan(const Problem& problem, const Device& device) {
-  const auto* matmul = std::get_if<MatmulProblem>(&problem);
-  if (device.kind != DeviceKind::CUDA || matmul == nullptr) return plan_general(problem, device);
-  const DeviceInfo info = device_info(device.index);
-  const std::string_view setting = route_setting();
-  std::vector<RouteEstimate> routes = rank_routes(*matmul, info);
-  std::ranges::stable_partition(
-      routes, [&](const RouteEstimate& route) { return setting.starts_with(name_of(route.kind)); });
-  const bool uses_wgmma = info.compute_capability == kHopper && setting != kPortable;
-  std::string reason;
-  for (const RouteEstimate& route : routes) {
-    Answer answer = plan_route(route.kind, *matmul, info, uses_wgmma);
-    if (std::holds_alternative<Step>(answer)) return answer;
-    reason = std::get<Declined>(answer).reason;
-  }
-  Step step = general_step(*matmul);
-  step.route += concat(" (", reason, ")");
-  return step;
+  if (device.kind != DeviceKind::CUDA) return plan_general(problem, device);
+  return std::visit([&](const auto& each) { return tuned_step(each, device); }, problem);
 }
 
 }  // namespace blockscale::cuda

@@ -33,7 +33,7 @@ double fold_time(const MatmulProblem& problem, const DeviceInfo& device) {
       problem.b_table.view.is_present()
           ? 0
           : 3 + pass_time(problem, problem.b, problem.n(), bit_width(problem.b.data.type));
-  return 6.5 + pass_time(problem, problem.a, problem.m(), 8) + weights +
+  return 3.7 + pass_time(problem, problem.a, problem.m(), 8) + weights +
          fold::choose_tiling(problem, device.multiprocessors / fold::kClusterSize).microseconds;
 }
 
@@ -42,13 +42,13 @@ double fused_time(const MatmulProblem& problem, const DeviceInfo& device) {
   const fused::Extents extents = fused::extents_of(problem);
   const fused::Tiling tiling =
       choose_tiling(extents, device,
-                    device.compute_capability == kHopper ? Flavour::kPaired : Flavour::kPortable);
+                    device.compute_capability == kHopper ? Flavour::kSingle : Flavour::kPortable);
   return expected_microseconds(extents, tiling) +
-         (problem.a.scale.is_present() ? 1 + pass_time(problem, problem.a, problem.m(), 16) : 0);
+         (problem.a.scale.is_present() ? 1.5 + pass_time(problem, problem.a, problem.m(), 16) : 0);
 }
 
 double widened_time(const MatmulProblem& problem) {
-  double time = 5;
+  double time = 9;
   double bytes = 0;
   int64_t products = 1;
   for (const auto& [operand, rows] :

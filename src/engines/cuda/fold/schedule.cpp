@@ -16,8 +16,9 @@ struct Costs {
 Costs costs_of(const MatmulProblem& problem, int part_width) {
   const double share = static_cast<double>(part_width) / kPartTokens;
   const bool reads_weights_once = problem.m() <= int64_t{kParts} * part_width;
-  const double reading = reads_weights_once && problem.b.data.type != DataType::FP4_E2M1 ? 0.72 : 0;
-  return {std::max(0.27 + 0.53 * share, reading), 1 + 1.7 * share, 0.6 + 1.3 * share, 0.5 + share};
+  const double least =
+      reads_weights_once && problem.b.data.type != DataType::FP4_E2M1 ? 0.72 : 0.52;
+  return {std::max(0.27 + 0.53 * share, least), 1 + 1.7 * share, 0.6 + 1.3 * share, 0.5 + share};
 }
 
 // Clusters at different places along K share less of L2.

@@ -53,14 +53,15 @@ class Copier {
   BLOCKSCALE_DEVICE void load_boxes(const Source& source, int stage, uint8_t* to,
                                     Barrier& full) const {
     if constexpr (kHasCopyEngine) {
-      constexpr int kBoxRows = box_weights(kFlavour);
+      constexpr int kBoxRows = kFlavour == Flavour::kThin ? kStripWeights : kRows;
       constexpr int kBoxBytes = kBoxRows * Layout::kRowBytes;
       const auto weight_row = uniform_field(source.weight_row) + first_weight<kFlavour>();
       const auto token_row = uniform_field(source.token_row);
       const int boxes = kBoxRows == kRows ? 1 : (source.place.weights + kBoxRows - 1) / kBoxRows;
       if (!is_chosen_lane()) return;
-      const int half_bytes = p_.tiling.tokens * 128;
-      full.arrive_expecting(boxes * kBoxBytes + 2 * 128 * p_.box_tokens);
+      full.arrive_expecting(boxes * kBoxBytes +
+                            2 * 128 * p_.box_tokens *
+                                (kFlavour == Flavour::kPaired ? p_.token_boxes : 1));
 #pragma unroll
       for (int box = 0; box < kRows / kBoxRows; ++box) {
         if (box == boxes) break;
@@ -72,13 +73,13 @@ class Copier {
       to += Layout::kTokens;
       if constexpr (kFlavour == Flavour::kPaired) {
         const auto half = static_cast<int>(blockIdx.x % 2);
-        broadcast_box(to + half * half_bytes, p_.token_map, stage * kStageDepth + half * 64,
-                      token_row, full);
+#pragma unroll 1
+        for (int row = 0; row < p_.token_boxes * p_.box_tokens; row += p_.box_tokens) {
+          broadcast_box(to + (half * p_.tiling.tokens + row) * 128, p_.token_map,
+                        stage * kStageDepth + half * 64, token_row + row, full);
+        }
       } else {
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          load_box(to + half * half_bytes, p_.token_map, stage * kStageDepth + half * 64, token_row,
-                   full, ordinary_policy());
+        load_token_boxes(p_, to, stage, token_row, full);
       }
     }
   }

@@ -1,5 +1,5 @@
-// The kernel after the product. It adds the shares of split tiles in a fixed order, computes again
-// in FP64 what the product could not do exactly, and zeroes the rows that no group has.
+// The kernel after the product. It adds the shares of split tiles in a fixed order, recomputes
+// their suspects, and zeroes the rows that no group has.
 #include "engines/cuda/fused/recompute.cuh"
 
 namespace blockscale::cuda::fused {
@@ -16,35 +16,9 @@ struct Part {
   int token_step = 1;
 };
 
+constexpr int kStrips = std::tuple_size_v<Suspects>;
 constexpr int kSuspectWords = sizeof(Suspects) / 4;
 static_assert(kSuspectWords * (Tiling::kMostParts + 2) <= 128);
-
-BLOCKSCALE_DEVICE uint32_t suspect_word(const Suspects* first, int index) {
-  return reinterpret_cast<const uint32_t*>(first)[index];
-}
-
-BLOCKSCALE_DEVICE uint32_t unfit_tokens(const Suspects& suspects) {
-  return suspect_word(&suspects, offsetof(Suspects, tokens) / 4);
-}
-
-BLOCKSCALE_DEVICE bool has_suspects(const Suspects& suspects) {
-  uint32_t any = 0;
-#pragma unroll
-  for (int index = 0; index < kSuspectWords; ++index) any |= suspect_word(&suspects, index);
-  return any != 0;
-}
-
-BLOCKSCALE_DEVICE void recompute_part(const Product& p, const Part& part) {
-  recompute(
-      p, part.place, block_threads() / 32, part.first_token, part.token_step, [&](int weight) {
-        uint32_t is_suspect = 0;
-        for (int share = 0; share < part.shares; ++share) {
-          const Suspects& suspects = p.suspects[part.first_share + share];
-          is_suspect |= unfit_tokens(suspects) | (suspects.weights[weight / 16] >> weight % 16 & 1);
-        }
-        return is_suspect != 0;
-      });
-}
 
 // A thread's share of adding a split tile: four neighbouring weights, for some of its tokens.
 template <class Item>
@@ -102,17 +76,12 @@ class Adder {
                                                  at % kTokens * step_ * kAcross))
                                : float4{};
 #pragma unroll
-        for (int at = 0; at < kTokens * kShares; ++at) {
-          float4& sum = sums[at % kTokens];
-          sum = {sum.x + loaded[at].x, sum.y + loaded[at].y, sum.z + loaded[at].z,
-                 sum.w + loaded[at].w};
-        }
+        for (int at = 0; at < kTokens * kShares; ++at) add_to(sums[at % kTokens], loaded[at]);
       }
 #pragma unroll
       for (int at = 0; at < kTokens; ++at, result_ += step_ * to_.pitch) {
         if (at * step_ >= tokens_) break;
-        to_.store(result_, weights_, sums[at].x, sums[at].y);
-        to_.store(result_ + 2 * to_.step, weights_ - 2, sums[at].z, sums[at].w);
+        to_.store_four(result_, weights_, sums[at]);
       }
     }
   }
@@ -142,26 +111,18 @@ BLOCKSCALE_DEVICE Part own_part(const TileMap& map, const Schedule& schedule) {
           static_cast<int>(gridDim.x) / left};
 }
 
-// Whether the thread finds a suspect in its few of the block's whole tiles.
-BLOCKSCALE_DEVICE bool suspects_whole_tiles(const Product& p, int whole_tiles) {
-  bool is_suspect = false;
-#pragma unroll 1
-  for (int64_t tile = blockIdx.x + int64_t{gridDim.x} * threadIdx.x; tile < whole_tiles;
-       tile += int64_t{gridDim.x} * block_threads())
-    is_suspect |= has_suspects(p.suspects[tile]);
-  return is_suspect;
-}
-
 // Not inlined, so that it costs the usual path no registers.
-__device__ __noinline__ void recompute_suspects(const Product& p, void* table) {
+__device__ __noinline__ void recompute_own_part(const Product& p, void* table) {
   const TileMap map(p, table);
-  const Schedule schedule = map.schedule();
-  const auto blocks = static_cast<int>(gridDim.x);
+  const Part part = own_part(map, map.schedule());
 #pragma unroll 1
-  for (int tile = static_cast<int>(blockIdx.x) - blocks; tile < schedule.whole_tiles;
-       tile += blocks) {
-    if (tile < 0 || has_suspects(p.suspects[tile]))
-      recompute_part(p, tile < 0 ? own_part(map, schedule) : Part{map.place_of(tile), tile, 1});
+  for (auto strip = static_cast<int>(threadIdx.x / 32); strip < kStrips;
+       strip += block_threads() / 32) {
+    uint32_t suspects = 0;
+#pragma unroll 1
+    for (int share = 0; share < part.shares; ++share)
+      suspects |= p.suspects[part.first_share + share][strip];
+    recompute_strip(p, part.place, strip, suspects, part.first_token, part.token_step);
   }
 }
 
@@ -192,16 +153,15 @@ __global__ void __maxnreg__(112) finish(const __grid_constant__ Product p) {
   const Schedule schedule = map.schedule();
   const Part part = own_part(map, schedule);
   Adder<Item> adder(p, schedule, part);
-  const bool has_word = static_cast<int>(threadIdx.x) < part.shares * kSuspectWords;
+  const bool has_word =
+      part.shares > 1 && static_cast<int>(threadIdx.x) < part.shares * kSuspectWords;
   if (p.problem.is_grouped()) zero_rows(p, map.first_spare_row());
   wait_for_previous_kernel();
   // A word a thread, which is not looked at until the sums are on their way.
-  uint32_t suspects =
-      has_word ? suspect_word(p.suspects + part.first_share, static_cast<int>(threadIdx.x)) : 0;
+  const uint32_t suspects =
+      has_word ? reinterpret_cast<const uint32_t*>(p.suspects + part.first_share)[threadIdx.x] : 0;
   adder.run();
-  suspects |= suspects_whole_tiles(p, schedule.whole_tiles);
-  const bool has_any = __syncthreads_or(static_cast<int>(suspects)) != 0;
-  if (has_any) recompute_suspects(p, table);
+  if (__syncthreads_or(static_cast<int>(suspects)) != 0) recompute_own_part(p, table);
 }
 
 ProductKernel finish_for(DataType result) {
@@ -217,9 +177,7 @@ bool prepare_kernels(ProductKernel product, int shared_bytes) {
   prefer_shared_memory(product);
   for (const DataType type : {DataType::FLOAT, DataType::HALF, DataType::BFLOAT16})
     prefer_shared_memory(finish_for(type));
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, finish<float>), "describe a kernel");
-  return attributes.ptxVersion >= 90;
+  return can_overlap(finish<float>);
 }
 
 void launch_product(ProductKernel kernel, const Product& p, const Queue& queue) {
@@ -227,11 +185,12 @@ void launch_product(ProductKernel kernel, const Product& p, const Queue& queue) 
   const Flavour flavour = p.tiling.flavour;
   Launch{stream,
          overlaps,
-         p.clusters * cluster_size(flavour),
-         summing_threads(flavour) + kLoadingThreads,
+         static_cast<unsigned>(p.clusters * p.tiling.cluster_size),
+         static_cast<unsigned>(summing_threads(flavour) +
+                               (flavour == Flavour::kSingle ? 0 : kLoadingThreads)),
          static_cast<size_t>(p.tiling.shared_bytes),
-         cluster_size(flavour)}(kernel, p);
-  if (flavour == Flavour::kThin) return;
+         p.tiling.cluster_size}(kernel, p);
+  if (!p.problem.is_grouped() && !p.schedule.splits_tiles()) return;
   const size_t table_bytes =
       group_table_bytes(p.problem.is_grouped() ? p.problem.shape.batches() : 0);
   Launch{stream, overlaps, p.finish_blocks, p.finish_threads, table_bytes}(

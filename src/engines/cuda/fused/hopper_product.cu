@@ -5,6 +5,7 @@ namespace blockscale::cuda::fused {
 ProductKernel hopper_product(const KernelTypes& types, Flavour flavour) {
   using enum Flavour;
   if (flavour == kThin) return hopper_thin_product(types);
+  if (flavour == kSingle) return single_product(types);
   if (flavour == kFew) return product_for<kFew>(types);
   if (flavour == kPaired) return product_for<kPaired>(types);
   return flavour == kNarrow ? product_for<kNarrow>(types) : product_for<kWide>(types);

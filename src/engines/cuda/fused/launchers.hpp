@@ -10,11 +10,8 @@
 
 namespace blockscale::cuda::fused {
 
-// What one block's share of a tile could not multiply exactly.
-struct alignas(4) Suspects {
-  std::array<uint16_t, kTileWeights / 16> weights;  // A bit each.
-  std::array<uint8_t, 4> tokens;                    // Any of them, as each loading warp found.
-};
+// What one block's share of a tile could not multiply exactly: a bit for each weight.
+using Suspects = std::array<uint16_t, kTileWeights / kStripWeights>;
 
 // Tokens as the product reads them: rows of BF16 or FP16.
 struct Tokens {
@@ -29,12 +26,24 @@ struct Tokens {
   float* late_globals = nullptr;
 };
 
+// Division by one multiplication, while dividend times divisor is below 2^31.
+struct Divider {
+  int divisor;
+  uint32_t reciprocal;
+
+  static Divider by(int64_t divisor) {
+    return {static_cast<int>(divisor), static_cast<uint32_t>((int64_t{1} << 31) / divisor + 1)};
+  }
+  BLOCKSCALE_INLINE int divide(int dividend) const {
+    return static_cast<int>(uint64_t{2 * static_cast<uint32_t>(dividend)} * reciprocal >> 32);
+  }
+};
+
 struct Product {
   CUtensorMap token_map;
   CUtensorMap weight_map;
   bool has_maps;
-  bool has_skewed_scales;   // Some row's scales for a stage are not aligned to their size.
-  bool has_paired_results;  // Two neighbours in a row of c can be stored at once.
+  bool has_skewed_scales;  // Some row's scales for a stage are not aligned to their size.
   bool reads_weights_once;
   Tiling tiling;
   Schedule schedule;  // Without groups.
@@ -42,22 +51,27 @@ struct Product {
   // For the thin kernel: the strips that each block has, and how many blocks have one more.
   int block_strips;
   int longer_blocks;
+  // For the single kernel.
+  Divider token_tiles;
+  Divider shares;
   Decoding decoding;
   int slice_stages;  // The most that the tensor cores add up before an FP32 addition.
-  int finish_blocks;
-  int finish_threads;
+  unsigned finish_blocks;
+  unsigned finish_threads;
   int scale_row_shift;  // Rows that share their scales, as a power of two.
   // From one batch to the next, in the rows that the copy engine sees.
   int batch_weight_rows;
   int batch_token_rows;
-  int box_tokens;  // The copy engine is slow to fill in rows past the matrix, so there may be
-                   // fewer.
+  // The copy engine is slow to fill in rows past the matrix, so boxes may be short of a tile.
+  int box_tokens;
+  int token_boxes;
   int row_bytes;
   int scale_row_bytes;
   int64_t weight_pitch;  // In bytes.
   int64_t scale_pitch;
   int64_t c_pitch;
   int64_t c_step;
+  int16_t c_run;  // How many neighbours in a row of c can be stored at once.
   Tokens tokens;
   float* partial_sums;
   Suspects* suspects;
@@ -74,7 +88,11 @@ using ProductKernel = void (*)(Product);
 
 // For compute capability 9.0 only.
 ProductKernel hopper_thin_product(const KernelTypes& types);
+ProductKernel single_product(const KernelTypes& types);
 ProductKernel hopper_product(const KernelTypes& types, Flavour flavour);
+// Fills in `device.clusters`, for the current device.
+void count_clusters(DeviceInfo& device);
+
 ProductKernel portable_product(const KernelTypes& types, Flavour flavour);
 
 // Readies all of the route's kernels on the current device, and says whether they may overlap.
@@ -87,7 +105,7 @@ struct Queue {
 };
 
 void launch_token_copy(const Operand& source, const Tokens& tokens, const Queue& queue);
-// The product, then a kernel that adds split tiles, recomputes suspects and zeroes spare rows.
+// The product, then if need be a kernel that finishes split tiles and zeroes spare rows.
 void launch_product(ProductKernel kernel, const Product& product, const Queue& queue);
 
 }  // namespace blockscale::cuda::fused

@@ -14,7 +14,7 @@ class Loader {
       Copier<kBits, kScales, kFlavour, kLoadingThreads, kFlavour != Flavour::kPortable>;
 
   BLOCKSCALE_DEVICE Loader(const Product& p, uint8_t* memory)
-      : p_(p), cursor_(memory, p.tiling, kFlavour, kBits), map_(p, cursor_.group_table()) {}
+      : p_(p), cursor_(memory, p.tiling), map_(p, cursor_.group_table()) {}
 
   // The first job is planned while the previous kernel still runs. Offsets that are read then are a
   // guess, which may have to be planned again.
@@ -25,13 +25,15 @@ class Loader {
       if (index == 0 && done == 0) map_.scan();
       // Planning takes as long as a few stages, so lanes plan several works side by side.
       const int at_once = p_.slice_stages < p_.tiling.stages ? 1 : Control::kPlannedAtOnce;
+      const bool is_guess = !has_waited && p_.problem.is_grouped();
       if (done > 0 || (index & (at_once - 1)) == 0) {
-        if (thread() < at_once) plan_job(index + thread(), done, cursor_.job(thread()));
+        if (thread() < at_once) {
+          plan_job(index + thread(), done, cursor_.job(thread()));
+          if (!is_guess) cursor_.planned(thread()).arrive();
+        }
         sync_threads<kLoadingThreads>(1);
       }
       const auto stages = static_cast<int>(uniform(job().stages));
-      const bool is_guess = !has_waited && p_.problem.is_grouped();
-      if (!is_guess && thread() == 0) cursor_.planned().arrive();
       OwnCopier copier(p_);
       copier.start(job());
       const auto begin = static_cast<int>(uniform(job().first_stage));
@@ -39,11 +41,10 @@ class Loader {
         follow_previous_kernel();
         has_waited = true;
         if (!map_.is_current()) continue;
-        if (is_guess && thread() == 0) cursor_.planned().arrive();
+        if (is_guess && thread() < at_once) cursor_.planned(thread()).arrive();
       }
       if (stages == 0) break;
       load_stages(begin, begin + stages, copier);
-      if (done == 0) report_unfit_tokens();
       const bool ends_work = uniform(job().ends_work) != 0;
       index += ends_work ? 1 : 0;
       done = ends_work ? 0 : done + stages;
@@ -58,7 +59,7 @@ class Loader {
 
   // The job that follows `done` stages of the block's work of this index.
   BLOCKSCALE_DEVICE void plan_job(int index, int done, Job& job) const {
-    const auto block = static_cast<int>(blockIdx.x / cluster_size(kFlavour));
+    const auto block = static_cast<int>(blockIdx.x / tile_blocks(kFlavour));
     const Schedule schedule = map_.schedule();
     Work work{};
     job.stages = 0;
@@ -72,10 +73,10 @@ class Loader {
     const bool is_whole = work.end - work.begin == schedule.stages;
     job.takes_bias = is_whole && done == 0 && p_.problem.bias.is_present();
     job.share = share_index(schedule, work.tile, block);
-    job.destination = {partial_sums_of(p_, schedule, job.share), kTileWeights, 1, DataType::FLOAT,
-                       true};
     const Place place = map_.place_of(work.tile);
-    if (is_whole) job.destination = Destination::in_c(p_, place);
+    job.destination = is_whole ? Destination::in_c(p_, place)
+                               : Destination{partial_sums_of(p_, schedule, job.share), kTileWeights,
+                                             1, DataType::FLOAT, 4};
     static_cast<Source&>(job) = locate<kBits>(p_, place);
   }
 
@@ -86,18 +87,6 @@ class Loader {
       copier.copy(job(), stage, stage == begin || stage == end - 1, cursor_.stage(),
                   cursor_.full());
     }
-  }
-
-  BLOCKSCALE_DEVICE void report_unfit_tokens() const {
-    const Job& job = this->job();
-    const int pieces = p_.tokens.pieces;
-    const uint8_t* flags = p_.tokens.unfit + int64_t{job.token_row} * pieces;
-    uint32_t is_unfit = 0;
-#pragma unroll 4
-    for (int at = thread(); at < job.place.tokens * pieces; at += kLoadingThreads)
-      is_unfit |= flags[at];
-    is_unfit = uniform(is_unfit);
-    if (thread() % 32 == 0) p_.suspects[job.share].tokens[thread() / 32] = is_unfit;
   }
 
   const Product& p_;

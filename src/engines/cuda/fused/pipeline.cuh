@@ -35,10 +35,10 @@ static_assert(sizeof(Control) <= kControlBytes);
 // A place in the ring of stages, and in that of jobs.
 class Cursor {
  public:
-  BLOCKSCALE_DEVICE Cursor(uint8_t* memory, const Tiling& tiling, Flavour flavour, int bits)
+  BLOCKSCALE_DEVICE Cursor(uint8_t* memory, const Tiling& tiling)
       : memory_(memory),
         size_(tiling.ring_size),
-        stage_bytes_(stage_bytes(flavour, bits, tiling.tokens)),
+        stage_bytes_(tiling.stage_bytes),
         stage_(ring()) {}
 
   BLOCKSCALE_DEVICE uint8_t* ring() const { return memory_ + kControlBytes; }
@@ -59,7 +59,9 @@ class Cursor {
   BLOCKSCALE_DEVICE Job& job(uint32_t ahead = 0) const {
     return control().jobs[(jobs_ + ahead) % Control::kJobs];
   }
-  BLOCKSCALE_DEVICE Barrier& planned() const { return control().planned[jobs_ % Control::kJobs]; }
+  BLOCKSCALE_DEVICE Barrier& planned(uint32_t ahead = 0) const {
+    return control().planned[(jobs_ + ahead) % Control::kJobs];
+  }
   BLOCKSCALE_DEVICE void wait_until_planned() const { planned().wait(jobs_ / Control::kJobs % 2); }
   BLOCKSCALE_DEVICE void next_job() { ++jobs_; }
 

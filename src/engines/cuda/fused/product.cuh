@@ -4,35 +4,26 @@
 #pragma once
 
 #include "engines/cuda/fused/loader.cuh"
+#include "engines/cuda/fused/recompute.cuh"
 #include "engines/cuda/fused/results.cuh"
-#include "engines/cuda/fused/weights.cuh"
+#include "engines/cuda/fused/warpgroup.cuh"
 
 namespace blockscale::cuda::fused {
 
-// Calls use.operator()<width>() for a width from kLeast to kMost.
-template <int kLeast, int kMost, int kWidest = kMost, class Use>
-BLOCKSCALE_DEVICE void with_tile_width(int tokens, const Use& use) {
-  // The widest is the most usual, so it is told apart first.
-  constexpr int kMiddle =
-      kMost == kWidest ? kMost - kTokenStep : (kLeast + kMost) / 2 / kTokenStep * kTokenStep;
-  if constexpr (kLeast == kMost) {
-    use.template operator()<kLeast>();
-  } else if (tokens <= kMiddle) {
-    with_tile_width<kLeast, kMiddle, kWidest>(tokens, use);
-  } else {
-    with_tile_width<kMiddle + kTokenStep, kMost, kWidest>(tokens, use);
+// A warp's own suspects, in the tiles that its cluster shares with no other. It comes last, because
+// values that outlive a call would be kept in memory all along.
+inline __device__ __noinline__ void recompute_whole_tiles(const Product& p, void* table,
+                                                          int strip) {
+  const TileMap map(p, table);
+  const Schedule schedule = map.schedule();
+  const auto cluster = static_cast<int>(blockIdx.x) / p.tiling.cluster_size;
+  __syncwarp();
+  Work work{};
+  for (int index = 0; schedule.work_at(cluster, index, work); ++index) {
+    const uint32_t suspects = p.suspects[share_index(schedule, work.tile, cluster)][strip];
+    if (work.end - work.begin == schedule.stages && suspects != 0)
+      recompute_strip(p, map.place_of(work.tile), strip, suspects, 0, 1);
   }
-}
-
-// It only starts the product. `rows` counts 16 bytes.
-template <DataType kWide, int kWidth, size_t kCount>
-BLOCKSCALE_DEVICE void multiply_by_warpgroup(std::array<float, kCount>& sums,
-                                             const Fragment& weights, uint32_t rows) {
-  constexpr int kFirst = kWidth <= 128 ? kWidth : 128;
-  multiply<kWide, kWide, kFirst>(sums, weights, matrix_descriptor(rows), 1);
-  if constexpr (kWidth > kFirst)
-    multiply<kWide, kWide, kWidth - kFirst, kFirst / 2>(sums, weights,
-                                                        matrix_descriptor(rows + 8 * kFirst), 1);
 }
 
 template <DataType kCodes, DataType kScale, DataType kWide, Flavour kFlavour>
@@ -43,42 +34,60 @@ class Summer {
   static constexpr bool kUsesWgmma = uses_wgmma(kFlavour);
   using Layout = StageLayout<kBits, block_weights(kFlavour)>;
   using Sums = TileSums<kFlavour>;
+  using OwnScales = StagedScales<kBits, kScale, kFlavour>;
   using OwnWeights = Weights<kCodes, kScale, kWide, kFlavour>;
 
  public:
   BLOCKSCALE_DEVICE Summer(const Product& p, uint8_t* memory)
       : p_(p),
-        cursor_(memory, p.tiling, kFlavour, kBits),
+        cursor_(memory, p.tiling),
         token_offset_(own_token_offset(p.tiling.tokens)),
         is_leader_(opaque(threadIdx.x % 32) == 0) {}
 
   BLOCKSCALE_DEVICE void run() {
+    wait_for_previous_kernel();
+    uint32_t any = 0;
 #pragma unroll 1
     for (;; cursor_.next_job()) {
       cursor_.wait_until_planned();
       const Job& job = cursor_.job();
       const auto stages = static_cast<int>(uniform(job.stages));
-      if (stages == 0) return;
-      const auto tokens = static_cast<int>(uniform(job.place.tokens));
-      OwnWeights weights(p_, job, first_row());
-      Sums sums{};
-      pin(sums);
-      add_stages(job, stages, tokens, weights, sums);
-      const BothRows units{weights.unit(cursor_.stage(), 0), weights.unit(cursor_.stage(), 1)};
-      release();
-
-      const Results<kFlavour> results(sums, tokens);
-      report(job, weights.suspects() | results.template tiny_rows<kWide>());
-      if (kWide == DataType::BFLOAT16 && p_.tokens.late_globals != nullptr)
-        results.scale_tokens(p_.tokens.late_globals + job.token_row);
-      const int weight = first_weight<kFlavour>() + first_row();
-      results.store(job.destination, weight, job.place.weights - weight, units,
-                    job.takes_bias ? biases_of(p_, job.place, weight) : BothRows{}, job.adds);
+      if (stages == 0) break;
+      const uint32_t suspects = sum_job(job, stages);
+      uint16_t* stored = &p_.suspects[job.share][strip()];
+      if (is_leader_) __stwb(stored, job.adds ? *stored | suspects : suspects);
+      any |= suspects;
     }
+    if (any != 0) recompute_whole_tiles(p_, cursor_.group_table(), strip());
   }
 
  private:
   BLOCKSCALE_DEVICE static int first_row() { return static_cast<int>(threadIdx.x / 4 * 2); }
+
+  BLOCKSCALE_DEVICE static int strip() {
+    return first_weight<kFlavour>() / kStripWeights + static_cast<int>(threadIdx.x / 32);
+  }
+
+  // Returns the warp's suspects.
+  BLOCKSCALE_DEVICE uint32_t sum_job(const Job& job, int stages) {
+    const auto tokens = static_cast<int>(uniform(job.place.tokens));
+    const bool is_unfit = p_.tokens.pieces > 0 && has_unfit_tokens(p_, job);
+    const OwnScales scales(p_, job, first_row());
+    OwnWeights weights(p_, first_row());
+    Sums sums{};
+    pin(sums);
+    add_stages(job, stages, tokens, scales, weights, sums);
+    const BothRows units = weights.units(scales.globals(cursor_.stage()));
+    release();
+
+    const Results<kFlavour> results(sums, tokens);
+    const uint32_t rows = weights.suspects() | results.template tiny_rows<kWide>();
+    results.template apply_late_globals<kWide>(p_, job);
+    const int weight = first_weight<kFlavour>() + first_row();
+    results.store(job.destination, weight, job.place.weights - weight, units,
+                  job.takes_bias ? biases_of(p_, job.place, weight) : BothRows{}, job.adds);
+    return uniform(strip_suspects(rows, is_unfit, job.place.weights - strip() * kStripWeights));
+  }
 
   BLOCKSCALE_DEVICE void release() {
     __syncwarp();
@@ -88,8 +97,8 @@ class Summer {
   }
 
   // The last stage stays held, for its global scales.
-  BLOCKSCALE_DEVICE void add_stages(const Job& job, int stages, int tokens, OwnWeights& weights,
-                                    Sums& sums) {
+  BLOCKSCALE_DEVICE void add_stages(const Job& job, int stages, int tokens, const OwnScales& scales,
+                                    OwnWeights& weights, Sums& sums) {
     int halves =
         2 * stages - (kUsesWgmma && !kIsPaired ? static_cast<int>(uniform(job.is_short)) : 0);
     const bool has_weights =
@@ -104,10 +113,10 @@ class Summer {
       }
       return;
     }
-    if constexpr (kScale == DataType::FP8_E4M3) weights.read_global_scales(cursor_.stage());
+    weights.set_globals(scales.globals(cursor_.stage()));
 #pragma unroll 1
     while (true) {
-      weights.set_factors(cursor_.stage(), weights.load_scales(cursor_.stage()), sums);
+      weights.set_factors(cursor_.stage(), scales.load(cursor_.stage()), sums);
       if constexpr (kIsPaired) {
         add_both_halves(tokens, weights, sums);
       } else {
@@ -122,24 +131,14 @@ class Summer {
     }
   }
 
-  BLOCKSCALE_DEVICE uint32_t token_rows(int half) const {
-    return (shared_address(cursor_.stage() + Layout::kTokens) & 0x3ffff) / 16 +
-           half * p_.tiling.tokens * 8;
+  BLOCKSCALE_DEVICE uint32_t rows_of(int half) const {
+    return token_rows(p_, cursor_.stage() + Layout::kTokens, half);
   }
 
-  // The other three warpgroups fill the waits.
   BLOCKSCALE_DEVICE void add_half(int half, int tokens, OwnWeights& weights, Sums& sums) const {
-    Fragments fragments = weights.decode(cursor_.stage(), half);
+    const Fragments fragments = weights.decode(cursor_.stage(), half);
     if constexpr (kUsesWgmma) {
-      for (Fragment& fragment : fragments) pin(fragment);
-      with_tile_width<kTokenStep, kMostTokens>(tokens, [&]<int kWidth>() {
-        begin_products();
-#pragma unroll
-        for (int step = 0; step < 4; ++step)
-          multiply_by_warpgroup<kWide, kWidth>(sums, fragments[step], token_rows(half) + 2 * step);
-        commit_products();
-        finish_products(sums);
-      });
+      add_half_by_warpgroup<kWide, kMostTokens>(sums, fragments, tokens, rows_of(half));
     } else {
 #pragma unroll
       for (int group = 0; group < kMostTokens / 8; ++group) {
@@ -161,27 +160,20 @@ class Summer {
         for (int step = 0; step < 4; ++step) {
           pin(fragments[step]);
           begin_products();
-          multiply_by_warpgroup<kWide, kWidth>(sums, fragments[step], token_rows(half) + 2 * step);
+          multiply_by_warpgroup<kWide, kWidth>(sums, fragments[step], rows_of(half) + 2 * step);
         }
       }
       commit_products();
       finish_products(sums);
     };
     // Only a small group's tile is narrower than 128.
-    if (tokens > 64) {
-      with_tile_width<128, kMostTokens>(tokens, add);
+    if (tokens > kUsualPairedTokens) {
+      with_tile_width<kUsualPairedTokens + kTokenStep, kMostTokens>(tokens, add);
+    } else if (tokens > 64) {
+      with_tile_width<128, kUsualPairedTokens>(tokens, add);
     } else {
       add.template operator()<64>();
     }
-  }
-
-  // `suspects` has a bit for each of the thread's weights.
-  BLOCKSCALE_DEVICE void report(const Job& job, uint32_t suspects) const {
-    suspects = uniform(suspects << first_row() % 16);
-    if (!is_leader_) return;
-    uint16_t* stored =
-        &p_.suspects[job.share].weights[first_weight<kFlavour>() / 16 + threadIdx.x / 32];
-    __stwb(stored, job.adds ? *stored | suspects : suspects);
   }
 
   const Product& p_;
@@ -215,7 +207,6 @@ __global__ void __maxnreg__(registers_of(kFlavour)) product(const __grid_constan
     __syncthreads();
   }
   if (uniform(threadIdx.x < summing_threads(kFlavour)) != 0) {
-    // They write to global memory only after a stage has come, and so after the previous kernel.
     if constexpr (kFlavour == Flavour::kWide) asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
     if constexpr (kIsPaired) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     Summer<kCodes, kScale, kWide, kFlavour>(p, memory).run();

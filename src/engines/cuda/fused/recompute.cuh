@@ -1,12 +1,32 @@
-// Results that the tensor cores may have got wrong, computed again.
+// Suspects are the weights whose results the tensor cores may have got wrong. They are computed
+// again.
 #pragma once
 
-#include "engines/cuda/fused/tiles.cuh"
+#include "engines/cuda/fused/stage.cuh"
 #include "engines/cuda/kernels/chunk.cuh"
 
 namespace blockscale::cuda::fused {
 
-// By a whole warp.
+// By a whole warp, like all of these.
+BLOCKSCALE_DEVICE bool has_unfit_tokens(const Product& p, const Source& source) {
+  const int count = source.place.tokens * p.tokens.pieces;
+  const uint8_t* flags = p.tokens.unfit + int64_t{source.token_row} * p.tokens.pieces;
+  uint32_t is_unfit = 0;
+#pragma unroll 1
+  for (int first = 0; first < count; first += 8 * 32) {
+#pragma unroll
+    for (int at = 0; at < 8; ++at)
+      is_unfit |= flags[min(first + 32 * at + static_cast<int>(threadIdx.x % 32), count - 1)];
+  }
+  return uniform(is_unfit) != 0;
+}
+
+// A bit for each suspect among a strip's first `count` weights, from one for each of the thread's.
+BLOCKSCALE_DEVICE uint32_t strip_suspects(uint32_t rows, bool has_unfit_tokens, int count) {
+  const uint32_t real = (1U << __vimin_s32_relu(count, kStripWeights)) - 1;
+  return (has_unfit_tokens ? real : uniform(rows << (threadIdx.x % 32 / 4 * 2))) & real;
+}
+
 BLOCKSCALE_DEVICE double exact_sum(const MatmulProblem& p, int batch, int token, int weight) {
   double sum = 0;
   for (int64_t k = int64_t{kChunk} * (threadIdx.x % 32); k < p.k; k += int64_t{32} * kChunk) {
@@ -30,17 +50,16 @@ BLOCKSCALE_DEVICE double exact_sum(const MatmulProblem& p, int batch, int token,
   return sum;
 }
 
-// The block's first warps compute in FP64 each suspect weight's results, for every `token_step`-th
-// token.
-template <class IsSuspect>
-BLOCKSCALE_DEVICE void recompute(const Product& p, const Place& place, int warps, int first_token,
-                                 int token_step, const IsSuspect& is_suspect) {
+// In FP64, for every `token_step`-th token. Not inlined, so that it costs the usual path no
+// registers.
+inline __device__ __noinline__ void recompute_strip(const Product& p, Place place, int strip,
+                                                    uint32_t suspects, int first_token,
+                                                    int token_step) {
   const Destination to = Destination::in_c(p, place);
-  auto turn = static_cast<int>(threadIdx.x / 32);
-  for (int weight = 0; weight < place.weights; ++weight) {
-    if (!is_suspect(weight)) continue;
+  __syncwarp();
+  for (; suspects != 0; suspects &= suspects - 1) {
+    const int weight = strip * kStripWeights + __ffs(static_cast<int>(suspects)) - 1;
     for (int token = first_token; token < place.tokens; token += token_step) {
-      if (++turn % warps != 0) continue;
       const double sum =
           exact_sum(p.problem, place.batch, place.token + token, place.weight + weight) +
           bias_of(p, place, weight);
@@ -50,6 +69,7 @@ BLOCKSCALE_DEVICE void recompute(const Product& p, const Place& place, int warps
       });
     }
   }
+  __syncwarp();
 }
 
 }  // namespace blockscale::cuda::fused

@@ -1,12 +1,10 @@
-// Where a thread's sums go: to partial sums, or into c. A thread
-// has two neighbouring weights, and two of every 8 tokens.
+// Where a thread's sums go: to partial sums, or into c. A thread has two neighbouring weights, and
+// two of every 8 tokens.
 #pragma once
 
 #include "engines/cuda/fused/stage.cuh"
 
 namespace blockscale::cuda::fused {
-
-using BothRows = std::array<float, 2>;
 
 BLOCKSCALE_DEVICE BothRows biases_of(const Product& p, const Place& place, int weight) {
   BothRows bias{};
@@ -35,10 +33,23 @@ class Results {
     return (least[0] < order(kLeastSafeSum) ? 1 : 0) | (least[1] < order(kLeastSafeSum) ? 2 : 0);
   }
 
-  BLOCKSCALE_DEVICE void scale_tokens(const float* factors) const {
+  // The tokens' global scales, for a tile whose first is `skipped` into the source.
+  template <DataType kWide>
+  BLOCKSCALE_DEVICE void apply_late_globals(const Product& p, const Source& source,
+                                            int skipped = 0) const {
+    if (kWide == DataType::HALF || p.tokens.late_globals == nullptr) return;
+    const float* factors = p.tokens.late_globals + source.token_row + skipped;
     for_each_token([&](int token, float& x, float& y) {
       x *= factors[own_token() + token];
       y *= factors[own_token() + token];
+    });
+  }
+
+  // Into shared memory, as rows of tokens. `first` is the place of the thread's first weight.
+  BLOCKSCALE_DEVICE void lay_out(float* first, const BothRows& units) const {
+    for_each_token([&](int token, float x, float y) {
+      *reinterpret_cast<float2*>(first + (own_token() + token) * kSumRowFloats) = {x * units[0],
+                                                                                   y * units[1]};
     });
   }
 
@@ -53,7 +64,7 @@ class Results {
         for_each_token(
             [&](int token, float x, float y) { store_two(first + int64_t{token} * pitch, x, y); });
       };
-      if (to.is_paired && count > 1 && !adds) {
+      if (to.run > 1 && count > 1 && !adds) {
         store_each([&](Item* at, float x, float y) {
           store_pair(at, fmaf(x, units[0], bias[0]), fmaf(y, units[1], bias[1]));
         });

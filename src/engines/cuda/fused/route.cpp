@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <memory>
+#include <numeric>
 
 #include "engines/cuda/fused/launchers.hpp"
 #include "engines/cuda/tensor_map.hpp"
@@ -11,6 +12,7 @@ namespace blockscale::cuda::fused {
 namespace {
 
 constexpr int kAlignment = 16;
+constexpr int kMostBoxRows = 256;
 
 // Whether each row is contiguous along K, and starts on a multiple of 16 bytes.
 bool has_aligned_rows(const View& view, const Shape& shape) {
@@ -66,13 +68,23 @@ bool has_plain_batches(MatmulProblem problem) {
           }));
 }
 
+int16_t result_run(const MatmulProblem& problem) {
+  const View& c = problem.c;
+  const int last = problem.shape.rank - 1;
+  int run = c.stride[last] == 1 ? std::clamp(c.alignment * 8 / bit_width(c.type), 1, 4) : 1;
+  for (int axis = 0; axis < last; ++axis) run = static_cast<int>(std::gcd(run, c.stride[axis]));
+  return static_cast<int16_t>(run);
+}
+
 std::string why_not(const MatmulProblem& problem) {
   if (!can_decode(problem.b, operand_shape(problem, problem.b, problem.n())) || problem.k % 8 != 0)
     return "decoding in registers needs weights in a named format, in aligned rows along K";
   if (!is_plain_half(problem.a) && significant_bits(problem.a, problem.shape) > kBfloat16Bits)
     return "the activations do not fit 16 bits";
-  if (std::abs(problem.c.stride[problem.shape.rank - 2]) >= int64_t{1} << 31)
-    return "the result's rows are too far apart";
+  for (const View* view : {&problem.c, &problem.b.scale}) {
+    if (std::abs(view->stride[problem.shape.rank - 2]) >= int64_t{1} << 31)
+      return "rows of results or scales are too far apart";
+  }
   if (!has_plain_batches(problem)) return "the batches are not one plain axis";
   if (!is_wide_float(problem.c.type)) return "the result is not FP32, FP16 or BF16";
   if (problem.is_grouped() && problem.shape.batches() > kMostGroups)
@@ -91,25 +103,32 @@ class Route {
     p.has_maps = uses_wgmma && token_rows_ > 0 && weight_rows_ > 0;
     const Extents extents = extents_of(problem);
     const Tiling& tiling = p.tiling =
-        choose_tiling(extents, device, !uses_wgmma ? kPortable : (p.has_maps ? kPaired : kWide));
+        choose_tiling(extents, device, !uses_wgmma ? kPortable : (p.has_maps ? kSingle : kWide));
+    // Rows that start within a line of L2 come back to it in a later stage.
     p.reads_weights_once =
-        problem.is_grouped() ? tiling.tokens < most_tokens(kPaired) : problem.m() <= tiling.tokens;
+        p.weight_pitch % 128 == 0 &&
+        (problem.is_grouped() ? tiling.flavour != kPaired : problem.m() <= tiling.tokens);
     p.c_pitch = problem.c.stride[problem.shape.rank - 2];
     p.c_step = problem.c.stride[problem.shape.rank - 1];
-    p.has_paired_results =
-        problem.c.alignment >= 8 && problem.c.stride[problem.shape.rank - 1] == 1;
-    for (int axis = 0; axis < problem.shape.rank - 1; ++axis)
-      p.has_paired_results &= problem.c.stride[axis] % 2 == 0;
+    p.c_run = result_run(problem);
     p.slice_stages = extents.slice_stages;
     p.finish_blocks = device.multiprocessors;
     p.finish_threads = tiling.flavour >= kWide ? 512 : 128;
 
-    p.box_tokens = static_cast<int>(std::min<int64_t>(tiling.tokens, token_rows_));
+    p.token_boxes = tiling.tokens > kMostBoxRows ? 2 : 1;
+    p.box_tokens = static_cast<int>(std::min<int64_t>(tiling.tokens / p.token_boxes, token_rows_));
+    if (tiling.flavour == kThin && extents.weight_bits > 4)
+      promotion_ = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
     if (tiling.flavour == kThin) {
       const auto strips = static_cast<int>(ceil_div(problem.n(), kStripWeights));
       p.clusters = std::min(strips, tiling.clusters);
       p.block_strips = strips / p.clusters;
       p.longer_blocks = strips % p.clusters;
+    } else if (tiling.flavour == kSingle) {
+      p.token_tiles = Divider::by(token_tiles(extents, tiling));
+      p.shares = Divider::by(int64_t{tiling.cluster_size} * tiling.rings);
+      p.clusters =
+          p.token_tiles.divisor * static_cast<int>(ceil_div(problem.n(), tiling.box_weights));
     } else {
       plan_shares(static_cast<int>(token_tiles(extents, tiling)) * tiling.weight_tiles());
     }
@@ -141,7 +160,8 @@ class Route {
       p.weight_map =
           make_tensor_map(p.problem.b.data.base, 1,
                           {{p.row_bytes, 1, stage_row_bytes(bit_width(p.problem.b.data.type))},
-                           {weight_rows_, p.weight_pitch, box_weights(p.tiling.flavour)}});
+                           {weight_rows_, p.weight_pitch, p.tiling.box_weights}},
+                          promotion_);
     }
     launch_product(kernel_, p, queue);
   }
@@ -211,6 +231,7 @@ class Route {
   Product product_{};
   ProductKernel kernel_ = nullptr;
   bool overlaps_ = false;
+  CUtensorMapL2promotion promotion_ = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   int64_t token_rows_ = 0;
   int64_t weight_rows_ = 0;
   RegionPlanner scratch_;

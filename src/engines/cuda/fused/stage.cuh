@@ -29,14 +29,17 @@ constexpr int stage_scales(DataType scale) {
 }
 
 // A thread's sums. For each 8 tokens: two with its first weight, and two with its second.
+// wgmma's wrapper names 64 at a time, and those past the tile's tokens take no registers.
 template <Flavour kFlavour>
-using TileSums =
-    std::array<float, std::max(most_tokens(kFlavour), uses_wgmma(kFlavour) ? 128 : 0) / 2>;
+using TileSums = std::array<float, uses_wgmma(kFlavour) ? (kFlavour == Flavour::kPaired ? 192 : 64)
+                                                        : most_tokens(kFlavour) / 2>;
+
+using BothRows = std::array<float, 2>;
 
 // Of the weights that this block has, within a tile.
 template <Flavour kFlavour>
 BLOCKSCALE_DEVICE int first_weight() {
-  return static_cast<int>(blockIdx.x % cluster_size(kFlavour)) * block_weights(kFlavour);
+  return static_cast<int>(blockIdx.x % tile_blocks(kFlavour)) * block_weights(kFlavour);
 }
 
 // Where a tile's operands lie.
@@ -79,6 +82,14 @@ BLOCKSCALE_DEVICE const uint8_t* scales_of(const Product& p, const Source& sourc
 // A row's scales lie this far into the words that a stage has of them.
 BLOCKSCALE_DEVICE int skew_of(const uint8_t* scales) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(scales) % 4);
+}
+
+BLOCKSCALE_DEVICE void load_token_boxes(const Product& p, uint8_t* to, int stage, int token_row,
+                                        Barrier& full) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    load_box(to + half * p.tiling.tokens * 128, p.token_map, stage * kStageDepth + half * 64,
+             token_row, full, ordinary_policy());
 }
 
 BLOCKSCALE_DEVICE void prefetch_maps(const Product& p) {

@@ -37,13 +37,11 @@ struct ThinControl {
 };
 static_assert(sizeof(ThinControl) <= kControlBytes);
 
-// The same place in each summing warp's ring. A round of K has one stage for each warp.
+// The same place in each summing warp's ring.
 class ThinCursor {
  public:
-  BLOCKSCALE_DEVICE ThinCursor(uint8_t* memory, const Tiling& tiling, int bits)
-      : memory_(memory),
-        size_(tiling.ring_size),
-        stage_bytes_(stage_bytes(Flavour::kThin, bits, tiling.tokens)) {}
+  BLOCKSCALE_DEVICE ThinCursor(uint8_t* memory, const Tiling& tiling)
+      : memory_(memory), size_(tiling.ring_size), stage_bytes_(tiling.stage_bytes) {}
 
   BLOCKSCALE_DEVICE ThinControl& control() const {
     return *reinterpret_cast<ThinControl*>(memory_);
@@ -60,6 +58,11 @@ class ThinCursor {
     slot_ = wraps ? 0 : slot_;
     parity_ ^= wraps;
   }
+  BLOCKSCALE_DEVICE void release(int warp) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) empty(warp).arrive();
+    advance();
+  }
 
  private:
   uint8_t* memory_;
@@ -69,6 +72,7 @@ class ThinCursor {
   uint32_t parity_ = 0;
 };
 
+// A round of K has one stage for each warp.
 BLOCKSCALE_DEVICE int rounds_of(const Product& p) {
   return (p.tiling.stages + kThinWarps - 1) / kThinWarps;
 }
@@ -76,7 +80,7 @@ BLOCKSCALE_DEVICE int rounds_of(const Product& p) {
 // Each loading warp serves two summing warps, whose stages are neighbours in memory.
 template <int kBits, class OwnCopier>
 BLOCKSCALE_DEVICE void load_thin_tiles(const Product& p, uint8_t* memory, int first_warp) {
-  ThinCursor cursor(memory, p.tiling, kBits);
+  ThinCursor cursor(memory, p.tiling);
   OwnCopier copier(p);
   for_each_thin_tile<kBits>(p, [&](const Source& source) {
     copier.start(source);
@@ -95,16 +99,6 @@ BLOCKSCALE_DEVICE void load_thin_tiles(const Product& p, uint8_t* memory, int fi
   wait_for_copies();
 }
 
-// Not inlined, so that it costs the usual path no registers.
-inline __device__ __noinline__ void recompute_strips(const Product& p, Place place,
-                                                     const ThinControl& control) {
-  recompute(p, place, kThinWarps, 0, 1, [&](int weight) {
-    uint32_t strip = 0;
-    for (const auto& of_warp : control.suspects) strip |= of_warp[weight / kStripWeights];
-    return (strip >> weight % kStripWeights & 1) != 0;
-  });
-}
-
 template <DataType kCodes, DataType kScale, DataType kWide>
 class ThinSummer {
   static constexpr int kBits = type_info(kCodes).bits;
@@ -112,13 +106,14 @@ class ThinSummer {
   static constexpr int kThreads = 32 * kThinWarps;
   using Layout = StageLayout<kBits, block_weights(Flavour::kThin)>;
   using OwnWeights = Weights<kCodes, kScale, kWide, Flavour::kThin>;
+  using OwnScales = StagedScales<kBits, kScale, Flavour::kThin>;
   using Sums = TileSums<Flavour::kThin>;
   static_assert(kStrips * kGroups == kThinWarps, "each warp adds up 8 tokens of a strip");
 
  public:
   BLOCKSCALE_DEVICE ThinSummer(const Product& p, uint8_t* memory, int warp)
       : p_(p),
-        cursor_(memory, p.tiling, kBits),
+        cursor_(memory, p.tiling),
         warp_(warp),
         token_offset_(own_token_offset(p.tiling.tokens)) {}
 
@@ -129,18 +124,13 @@ class ThinSummer {
  private:
   BLOCKSCALE_DEVICE static int lane() { return static_cast<int>(threadIdx.x % 32); }
 
-  BLOCKSCALE_DEVICE void release() {
-    __syncwarp();
-    if (lane() == 0) cursor_.empty(warp_).arrive();
-    cursor_.advance();
-  }
-
   BLOCKSCALE_DEVICE void add_stage(const uint8_t* stage, int tokens, int strips,
+                                   const std::array<OwnScales, kStrips>& staged,
                                    std::array<OwnWeights, kStrips>& weights,
                                    std::array<Sums, kStrips>& sums) const {
-    std::array<typename OwnWeights::Scales, kStrips> scales;
+    std::array<Scales, kStrips> scales;
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) scales[strip] = weights[strip].load_scales(stage);
+    for (int strip = 0; strip < kStrips; ++strip) scales[strip] = staged[strip].load(stage);
     std::array<std::array<TokenWords, kGroups>, 2> words;
 #pragma unroll
     for (int at = 0; at < 2 * kGroups; ++at) {
@@ -170,61 +160,62 @@ class ThinSummer {
     const Place& place = source.place;
     const int tokens = place.tokens;
     const int strips = (place.weights + kStripWeights - 1) / kStripWeights;
-    const auto weights_of = [&](int strip) {
-      return OwnWeights(p_, source, strip * kStripWeights + lane() / 4 * 2);
-    };
+    const auto row_of = [&](int strip) { return strip * kStripWeights + lane() / 4 * 2; };
+    const auto weights_of = [&](int strip) { return OwnWeights(p_, row_of(strip)); };
+    const auto scales_of = [&](int strip) { return OwnScales(p_, source, row_of(strip)); };
+    const std::array scales{scales_of(0), scales_of(1), scales_of(2), scales_of(3)};
     std::array weights{weights_of(0), weights_of(1), weights_of(2), weights_of(3)};
     std::array<Sums, kStrips> sums{};
     wait_for_previous_kernel();
     // What the end needs is asked for now, to hide the wait.
-    const int own_weight = warp_ / kGroups * kStripWeights + lane() / 4 * 2;
+    const int own_weight = row_of(warp_ / kGroups);
     const BothRows bias = biases_of(p_, place, own_weight);
-    const int flag = static_cast<int>(threadIdx.x);
-    const uint32_t is_unfit = flag < tokens * p_.tokens.pieces ? p_.tokens.unfit[flag] : 0;
+    const bool is_unfit = has_unfit_tokens(p_, source);
 
     cursor_.wait_until_full(warp_);
-    if constexpr (kScale == DataType::FP8_E4M3) {
 #pragma unroll
-      for (OwnWeights& strip : weights) strip.read_global_scales(cursor_.stage(warp_));
-    }
+    for (int strip = 0; strip < kStrips; ++strip)
+      weights[strip].set_globals(scales[strip].globals(cursor_.stage(warp_)));
 #pragma unroll 1
     for (int first = 0;;) {
       if (first + warp_ < p_.tiling.stages)
-        add_stage(cursor_.stage(warp_), tokens, strips, weights, sums);
+        add_stage(cursor_.stage(warp_), tokens, strips, scales, weights, sums);
       first += kThinWarps;
       if (first >= p_.tiling.stages) break;
-      release();
+      cursor_.release(warp_);
       cursor_.wait_until_full(warp_);
     }
     __syncwarp();
     const bool has_suspects =
-        hand_in(cursor_.stage(warp_), tokens, place.weights, weights, sums, uniform(is_unfit) != 0);
+        hand_in(cursor_.stage(warp_), tokens, place.weights, scales, weights, sums, is_unfit);
     const bool is_sound = uniform(all_threads<kThreads>(1, !has_suspects)) != 0;
     store(source, own_weight, bias);
     publish_to_copy_engine();
     sync_threads<kThreads>(1);
-    release();
+    cursor_.release(warp_);
     if (is_sound) return;
-    recompute_strips(p_, place, cursor_.control());
+    uint32_t suspects = 0;
+    for (const auto& of_warp : cursor_.control().suspects) suspects |= of_warp[warp_ / kGroups];
+    recompute_strip(p_, place, warp_ / kGroups, suspects, warp_ % kGroups, kGroups);
     sync_threads<kThreads>(1);
   }
 
   // Leaves the warp's real sums in the stage that it has just used, and says if it has suspects.
   BLOCKSCALE_DEVICE bool hand_in(uint8_t* stage, int tokens, int count,
+                                 const std::array<OwnScales, kStrips>& scales,
                                  const std::array<OwnWeights, kStrips>& weights,
-                                 std::array<Sums, kStrips>& sums, bool has_unfit_tokens) const {
+                                 std::array<Sums, kStrips>& sums, bool is_unfit) const {
+    static_assert(kStrips * kGroups * 32 * sizeof(float4) <= Layout::kScales);
     uint32_t any = 0;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const uint32_t rows =
           weights[strip].suspects() |
           Results<Flavour::kThin>(sums[strip], tokens).template tiny_rows<kWide>();
-      const uint32_t real =
-          (1U << __vimin_s32_relu(count - strip * kStripWeights, kStripWeights)) - 1;
-      const uint32_t suspects = has_unfit_tokens ? real : uniform(rows << (lane() / 4 * 2)) & real;
+      const uint32_t suspects = strip_suspects(rows, is_unfit, count - strip * kStripWeights);
       cursor_.control().suspects[warp_][strip] = suspects;
       any |= suspects;
-      const BothRows units{weights[strip].unit(stage, 0), weights[strip].unit(stage, 1)};
+      const BothRows units = weights[strip].units(scales[strip].globals(stage));
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const float* four = &sums[strip][4 * group];
@@ -249,8 +240,7 @@ class ThinSummer {
     Place place = source.place;
     place.token += first_token;
     const Results<Flavour::kThin> results(sums, min(place.tokens - first_token, 8));
-    if (p_.tokens.late_globals != nullptr)
-      results.scale_tokens(p_.tokens.late_globals + first_token);
+    results.template apply_late_globals<kWide>(p_, source, first_token);
     results.store(Destination::in_c(p_, place), weight, place.weights - weight, {1, 1}, bias,
                   false);
   }

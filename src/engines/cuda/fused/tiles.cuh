@@ -159,14 +159,22 @@ BLOCKSCALE_DEVICE float* partial_sums_of(const Product& p, const Schedule& sched
   return p.partial_sums + int64_t{share - schedule.whole_tiles} * p.tiling.tokens * kTileWeights;
 }
 
-BLOCKSCALE_DEVICE void store_pair(float* at, float x, float y) {
-  __stwb(reinterpret_cast<float2*>(at), {x, y});
+BLOCKSCALE_DEVICE void add_to(float4& sum, const float4& more) {
+  sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
 }
-BLOCKSCALE_DEVICE void store_pair(__half* at, float x, float y) {
-  __stwb(reinterpret_cast<__half2*>(at), __floats2half2_rn(x, y));
+
+// The pointer only names the type.
+BLOCKSCALE_DEVICE float2 pair_of(const float*, float x, float y) { return {x, y}; }
+BLOCKSCALE_DEVICE __half2 pair_of(const __half*, float x, float y) {
+  return __floats2half2_rn(x, y);
 }
-BLOCKSCALE_DEVICE void store_pair(__nv_bfloat16* at, float x, float y) {
-  __stwb(reinterpret_cast<__nv_bfloat162*>(at), __floats2bfloat162_rn(x, y));
+BLOCKSCALE_DEVICE __nv_bfloat162 pair_of(const __nv_bfloat16*, float x, float y) {
+  return __floats2bfloat162_rn(x, y);
+}
+
+template <class Item>
+BLOCKSCALE_DEVICE void store_pair(Item* at, float x, float y) {
+  __stwb(reinterpret_cast<decltype(pair_of(at, x, y))*>(at), pair_of(at, x, y));
 }
 
 // Rows of tokens by weights: a tile of c, or partial sums.
@@ -175,14 +183,14 @@ struct Destination {
   int64_t pitch;
   int64_t step;
   DataType type;
-  bool is_paired;
+  int16_t run;  // How many neighbours can be stored at once.
 
   BLOCKSCALE_DEVICE static Destination in_c(const Product& p, const Place& place) {
     const View& c = p.problem.c;
     const int64_t offset =
         place.batch * c.stride[0] + place.token * p.c_pitch + place.weight * p.c_step;
     return {c.base + offset * (c.type == DataType::FLOAT ? 4 : 2), p.c_pitch, p.c_step, c.type,
-            p.has_paired_results};
+            p.c_run};
   }
 
   // Calls use(the first element, typed).
@@ -200,11 +208,26 @@ struct Destination {
   // The first `count` of two neighbours, from an even weight on.
   template <class Item>
   BLOCKSCALE_DEVICE void store(Item* at, int count, float x, float y) const {
-    if (is_paired && count > 1) {
+    if (run > 1 && count > 1) {
       store_pair(at, x, y);
     } else {
       if (count > 0) __stwb(at, Item(x));
       if (count > 1) __stwb(at + step, Item(y));
+    }
+  }
+
+  // The same for four, from a multiple of four on.
+  template <class Item>
+  BLOCKSCALE_DEVICE void store_four(Item* at, int count, const float4& four) const {
+    if (run < 4 || count < 4) {
+      store(at, count, four.x, four.y);
+      store(at + 2 * step, count - 2, four.z, four.w);
+    } else if constexpr (std::is_same_v<Item, float>) {
+      __stwb(reinterpret_cast<float4*>(at), four);
+    } else {
+      const std::array pairs{pair_of(at, four.x, four.y), pair_of(at, four.z, four.w)};
+      __stwb(reinterpret_cast<uint2*>(at), {reinterpret_cast<const uint32_t&>(pairs[0]),
+                                            reinterpret_cast<const uint32_t&>(pairs[1])});
     }
   }
 };

@@ -18,30 +18,32 @@ constexpr int kTokenStep = 16;
 enum class Flavour {
   kThin,      // 16, of one batch. It has mma.sync, and no kernel after it.
   kPortable,  // 64, with mma.sync. The others are Hopper's.
-  kFew,       // 32, with mma.sync. The others have wgmma.
+  kFew,       // 16, with mma.sync. The others have wgmma.
   kNarrow,    // 64. Up to here, neighbours in the stream have registers enough to start beside it.
   kWide,      // 128.
-  kPaired,    // 256. A cluster of two blocks halves a tile's weights, and shares its tokens.
+  kPaired,    // 288. A cluster of two blocks halves a tile's weights, and shares its tokens.
+  kSingle,    // 128, of one batch. A cluster has a single tile, and no kernel comes after it.
 };
 
+constexpr int kUsualPairedTokens = 256;
 constexpr int kThinWarps = 8;
-constexpr int kStripWeights = 16;  // What one warp multiplies at once.
+constexpr int kStripWeights = 16;   // What one warp multiplies at once.
+constexpr int kColumnWeights = 64;  // And one warpgroup.
+// A token's sums with a column, in shared memory. The padding spares bank conflicts.
+constexpr int kSumRowFloats = kColumnWeights + 4;
 
 BLOCKSCALE_INLINE constexpr bool uses_wgmma(Flavour flavour) { return flavour >= Flavour::kNarrow; }
 BLOCKSCALE_INLINE constexpr int most_tokens(Flavour flavour) {
   using enum Flavour;
-  if (flavour == kThin || flavour == kFew) return flavour == kThin ? 16 : 32;
-  return flavour == kPaired ? 256 : (flavour == kWide ? 128 : 64);
+  if (flavour == kThin || flavour == kFew) return 16;
+  return flavour == kPaired ? 288 : (flavour >= kWide ? 128 : 64);
 }
-BLOCKSCALE_INLINE constexpr int cluster_size(Flavour flavour) {
+// The thread blocks that divide a tile's weights.
+BLOCKSCALE_INLINE constexpr int tile_blocks(Flavour flavour) {
   return flavour == Flavour::kPaired ? 2 : 1;
 }
 BLOCKSCALE_INLINE constexpr int block_weights(Flavour flavour) {
-  return flavour == Flavour::kThin ? 4 * kStripWeights : kTileWeights / cluster_size(flavour);
-}
-// What the copy engine brings at once.
-BLOCKSCALE_INLINE constexpr int box_weights(Flavour flavour) {
-  return flavour == Flavour::kThin ? kStripWeights : block_weights(flavour);
+  return flavour == Flavour::kThin ? 4 * kStripWeights : kTileWeights / tile_blocks(flavour);
 }
 BLOCKSCALE_INLINE constexpr int summing_threads(Flavour flavour) {
   return flavour == Flavour::kThin ? 32 * kThinWarps : 2 * block_weights(flavour);
@@ -53,16 +55,12 @@ constexpr int kMostRingSize = 4;  // More loads in flight only delay the first.
 
 // Shared memory holds this much for barriers and jobs, then the ring, then a table of groups.
 constexpr int kControlBytes = 2048;
-// A stage holds weights, then this much for each one's scales, then tokens.
+// A stage holds weights, then this much for each one's scales except in kSingle, then tokens.
 constexpr int kScaleRowBytes = 16;
 
 // FP6 rows are padded.
 BLOCKSCALE_INLINE constexpr int stage_row_bytes(int weight_bits) {
   return weight_bits == 4 ? kStageDepth / 2 : kStageDepth;
-}
-BLOCKSCALE_INLINE constexpr int stage_bytes(Flavour flavour, int weight_bits, int tokens) {
-  return block_weights(flavour) * (stage_row_bytes(weight_bits) + kScaleRowBytes) +
-         tokens * kStageDepth * 2;
 }
 constexpr int group_table_bytes(int64_t groups) {
   return groups == 0 ? 0 : 8 * static_cast<int>(groups + 1);
@@ -107,10 +105,15 @@ struct Tiling {
   int tokens = 0;   // The most in a tile.
   int weights = 0;  // Of the whole problem.
   int stages = 0;
+  int box_weights = 0;  // What the copy engine brings at once. For kSingle, a tile's.
+  int rings = 1;        // The shares of K in a thread block.
   int ring_size = 0;
+  int stage_bytes = 0;
   int shared_bytes = 0;
-  int clusters = 0;
-  // In the time of one stage: each block writing a tile's sums, and a later kernel adding them.
+  int cluster_size = 1;
+  int clusters = 0;  // That run at once.
+  // In the time of one stage: a later kernel, and its adding the sums that each block has written.
+  float split_start = 0;
   float split_cost = 0;
 
   BLOCKSCALE_INLINE int weight_tiles() const { return (weights + kTileWeights - 1) / kTileWeights; }
@@ -152,7 +155,7 @@ struct Tiling {
     if (sharers == left) return static_cast<float>(left == 0 ? 0 : stages);
     const int own = (left * stages + sharers - 1) / sharers;
     const int parts = sharers % left == 0 ? sharers : sharers + left;
-    return static_cast<float>(own) +
+    return static_cast<float>(own) + split_start +
            split_cost * static_cast<float>(parts) / static_cast<float>(clusters);
   }
 };

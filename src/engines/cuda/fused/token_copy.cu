@@ -29,9 +29,9 @@ BLOCKSCALE_DEVICE Chunk widened(const OperandMatrix& from, int64_t row, const Li
   }
 }
 
-// A thread block takes one piece of a row. It is small enough to start beside a narrow product.
+// A thread block takes one piece of a row. It is small enough to start beside a product.
 template <DataType kElement>
-__global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 40)
+__global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
     copy_tokens(const __grid_constant__ Operand source, const __grid_constant__ Tokens tokens) {
   admit_next_kernel();
   const Shape& shape = tokens.shape;
@@ -77,7 +77,8 @@ auto* kernel_for(DataType element) {
 void prepare_token_copy(DataType element) { prefer_shared_memory(kernel_for(element)); }
 
 void launch_token_copy(const Operand& source, const Tokens& tokens, const Queue& queue) {
-  Launch{queue.stream, queue.overlaps, tokens.shape.batches() * tokens.shape.rows() * tokens.pieces,
+  Launch{queue.stream, queue.overlaps,
+         static_cast<unsigned>(tokens.shape.batches() * tokens.shape.rows() * tokens.pieces),
          kCopyThreads}(kernel_for(tokens.element), source, tokens);
 }
 

@@ -2,7 +2,7 @@
 // Words that hold something for both rows have the first row's in their lower half.
 #pragma once
 
-#include "engines/cuda/fused/stage.cuh"
+#include "engines/cuda/fused/scales.cuh"
 #include "engines/cuda/kernels/wgmma.cuh"
 
 namespace blockscale::cuda::fused {
@@ -32,14 +32,7 @@ struct Pair {
 // The four products of half a stage.
 using Fragments = std::array<Fragment, 4>;
 
-// wgmma reads the tokens in their own order, so each of a row's four threads takes two of every 8
-// codes. mma.sync takes any order, and there each thread has one block to itself. That block's two
-// runs of 16 are the halves of the stage, and two of the threads swap them to spare bank conflicts.
-BLOCKSCALE_DEVICE uint32_t own_run(int half) {
-  return 2 * (threadIdx.x % 4) + (half ^ threadIdx.x / 2 % 2);
-}
-
-// Where a thread's first token has the first of those runs, among `tokens` rows.
+// Where a thread's first token has the first of its runs, among `tokens` rows.
 BLOCKSCALE_DEVICE uint32_t own_token_offset(int tokens) {
   return opaque(own_run(0) / 4 * tokens * 128 +
                 token_offset(threadIdx.x % 32 / 4, own_run(0) % 4 * 32));
@@ -83,49 +76,26 @@ class Weights {
   using Words = std::array<uint32_t, kOwnsBlocks ? kBits / 2 : 2 * kBits>;
 
  public:
-  // For each half of the thread's quarter of a stage, or just the first.
-  using Scales = std::array<uint32_t, 2>;
-
   // The thread's rows are this one of the block's and the next. It shares them with three
   // neighbours.
-  BLOCKSCALE_DEVICE Weights(const Product& p, const Source& source, int first_row)
+  BLOCKSCALE_DEVICE Weights(const Product& p, int first_row)
       : p_(p),
         codes_offset_(opaque(Layout::weight_offset(
             first_row, kOwnsBlocks && kBits != 6 ? own_run(0) * 2 * kBits : 0))),
         picker_(kOwnsBlocks ? 0 : opaque(picker())),
-        window_(twice(0x8000 - p.decoding.window_low)) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int skew =
-          p.has_skewed_scales
-              ? skew_of(scales_of(p, source, first_weight<kFlavour>() + first_row + row))
-              : 0;
-      scale_offsets_[row] =
-          (first_row + row) * kScaleRowBytes + skew + quarter() * (kHasE4m3Scales ? 2 : 1);
-    }
-  }
+        window_(twice(0x8000 - p.decoding.window_low)) {}
 
-  BLOCKSCALE_DEVICE void read_global_scales(const uint8_t* first_stage) {
+  BLOCKSCALE_DEVICE void set_globals(const BothRows& globals) {
+    if constexpr (!kHasE4m3Scales) return;
     window_ = 0;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int exponent = exponent_of(global_scale(first_stage, row));
+      const int exponent = exponent_of(globals[row]);
       const bool fits = exponent >= kLeastGlobalExponent && exponent <= kMostGlobalExponent;
       suspects_ |= (fits ? 0 : 1) << (16 * row);
       if constexpr (!kIsHalf)
         window_ |= power(fits ? exponent - kRawFp4 - kBfloat16Unit : 0) << (16 * row);
     }
-  }
-
-  // Each of a row's four threads finds the factors of a quarter of the stage.
-  BLOCKSCALE_DEVICE Scales load_scales(const uint8_t* stage) const {
-    const auto* bytes = reinterpret_cast<const int8_t*>(stage + Layout::kScales);
-    const auto both = [&](int at) {
-      return __byte_perm(bytes[scale_offsets_[0] + at], bytes[scale_offsets_[1] + at], 0x5410);
-    };
-    if constexpr (!kHasE4m3Scales) return {both(0)};
-    const int first = kOwnsBlocks ? static_cast<int>(own_run(0) % 2) : 0;
-    return {both(first), both(first ^ 1)};
   }
 
   BLOCKSCALE_DEVICE void set_factors(const uint8_t* stage, const Scales& loaded, Sums& sums) {
@@ -174,13 +144,9 @@ class Weights {
     return bits;
   }
 
-  // What turns the row's sums into real ones.
-  BLOCKSCALE_DEVICE float unit(const uint8_t* last_stage, int row) const {
-    if constexpr (!kHasE4m3Scales) return power_of_two(p_.decoding.unit_exponent(window_low(row)));
-    const float global = global_scale(last_stage, row);
-    return kIsHalf ? global * power_of_two(-kRawFp4 - kRawScale - kScaleLift)
-                   : float_of((bits_of(global) & ~kInfinityBits) |
-                              bits_of(power_of_two(kBfloat16Unit)));
+  // What turns the rows' sums into real ones.
+  BLOCKSCALE_DEVICE BothRows units(const BothRows& globals) const {
+    return {unit(globals[0], 0), unit(globals[1], 1)};
   }
 
  private:
@@ -189,7 +155,6 @@ class Weights {
   static constexpr int kScaleLift = kIsHalf ? kWideInfo.bias : -kRawScale;
 
   BLOCKSCALE_DEVICE uint32_t first_row() const { return codes_offset_ / Layout::kRowBytes; }
-  BLOCKSCALE_DEVICE static uint32_t quarter() { return threadIdx.x % 4; }
   BLOCKSCALE_DEVICE static int half_of(uint32_t word, int row) {
     return static_cast<int>(word >> (16 * row) & 0xffff);
   }
@@ -198,12 +163,11 @@ class Weights {
   }
   BLOCKSCALE_DEVICE int window_low(int row) const { return 0x8000 - half_of(window_, row); }
 
-  BLOCKSCALE_DEVICE float global_scale(const uint8_t* stage, int row) const {
-    const View& global = p_.problem.b.global;
-    return global.base == nullptr
-               ? global.constant
-               : *reinterpret_cast<const float*>(stage + Layout::kScales + Layout::kGlobalScale +
-                                                 (first_row() + row) * kScaleRowBytes);
+  BLOCKSCALE_DEVICE float unit(float global, int row) const {
+    if constexpr (!kHasE4m3Scales) return power_of_two(p_.decoding.unit_exponent(window_low(row)));
+    return kIsHalf ? global * power_of_two(-kRawFp4 - kRawScale - kScaleLift)
+                   : float_of((bits_of(global) & ~kInfinityBits) |
+                              bits_of(power_of_two(kBfloat16Unit)));
   }
 
   BLOCKSCALE_DEVICE Words load_codes(const uint8_t* stage, int row, int half) const {
@@ -336,7 +300,6 @@ class Weights {
   const Product& p_;
   uint32_t codes_offset_;
   uint32_t picker_;
-  std::array<uint32_t, 2> scale_offsets_;
   // With E8M0 scales, 0x8000 less the window's low end. With E4M3 ones, a factor that holds the
   // global scale's power of two.
   uint32_t window_;

@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <numeric>
 
 #include "engines/cuda/driver.hpp"
 #include "engines/cuda/kernels/launchers.hpp"
+#include "engines/cuda/kernels/ptx.cuh"
 #include "problem/widening.hpp"
 
 namespace blockscale::cuda {
@@ -16,12 +18,13 @@ using Codes = std::array<uint32_t, kChunk>;
 
 constexpr int kThreads = 256;
 
-// A chunk takes kBits bytes. It moves in the widest units that divide that.
-template <int kBits>
-struct alignas(kBits == 6 ? 2 : std::min(kBits, 16)) PackedChunk {
-  using Unit = std::conditional_t<kBits == 6, uint16_t, uint32_t>;
-  static constexpr int kUnitBits = 8 * sizeof(Unit);
-  std::array<Unit, kBits / sizeof(Unit)> units;
+// It moves in the widest units that divide its size.
+template <int kBits, size_t kCount = kChunk>
+struct alignas(std::gcd(kBits* kCount / 8, 16)) PackedChunk {
+  static constexpr int kUnitBits = std::gcd(kBits * kCount, 32);
+  using Unit = std::conditional_t<kUnitBits == 32, uint32_t,
+                                  std::conditional_t<kUnitBits == 16, uint16_t, uint8_t>>;
+  std::array<Unit, kBits * kCount / kUnitBits> units;
 
   __device__ uint32_t code(int index) const {
     if constexpr (kBits == 32) {
@@ -29,22 +32,22 @@ struct alignas(kBits == 6 ? 2 : std::min(kBits, 16)) PackedChunk {
     } else {
       const int unit = index * kBits / kUnitBits;
       const int shift = index * kBits % kUnitBits;
-      uint32_t window = units[unit];
-      if constexpr (kBits == 6)
-        window |= shift + kBits > kUnitBits ? uint32_t{units[unit + 1]} << kUnitBits : 0;
-      return (window >> shift) & ((1U << kBits) - 1);
+      uint32_t window = units[unit] >> shift;
+      if (shift + kBits > kUnitBits) window |= uint32_t{units[unit + 1]} << (kUnitBits - shift);
+      return window & ((1U << kBits) - 1);
     }
   }
 
-  __device__ static PackedChunk of(const Codes& codes) {
+  __device__ static PackedChunk of(const std::array<uint32_t, kCount>& codes) {
     PackedChunk chunk{};
 #pragma unroll
-    for (int index = 0; index < kChunk; ++index) {
+    for (int index = 0; index < static_cast<int>(kCount); ++index) {
       const int unit = index * kBits / kUnitBits;
       const int shift = index * kBits % kUnitBits;
       chunk.units[unit] |= static_cast<Unit>(codes[index] << shift);
-      if (shift + kBits > kUnitBits)
-        chunk.units[unit + 1] |= static_cast<Unit>(codes[index] >> (kUnitBits - shift));
+#pragma unroll
+      for (int more = 1; shift + kBits > more * kUnitBits; ++more)
+        chunk.units[unit + more] |= static_cast<Unit>(codes[index] >> (more * kUnitBits - shift));
     }
     return chunk;
   }
@@ -179,6 +182,15 @@ __device__ __forceinline__ void store_chunk(const Line& line, int bits, int64_t 
       }
     }
   });
+}
+
+// One atomic for all of a warp's threads that share the word, and none if it is already larger. A
+// stale word from L1 is only smaller.
+__device__ __forceinline__ void raise_maximum(uint32_t* maximum, uint32_t value) {
+  if (value <= __ldca(maximum)) return;
+  const unsigned peers = __match_any_sync(__activemask(), reinterpret_cast<uintptr_t>(maximum));
+  value = __reduce_max_sync(peers, value);
+  if (__ffs(static_cast<int>(peers)) - 1 == lane_index()) atomicMax(maximum, value);
 }
 
 // `count` columns of one row, from `first`.

@@ -16,6 +16,9 @@ void launch(const DequantizeProblem& problem, int bits, cudaStream_t stream);
 void launch(const QuantizeProblem& problem, int bits, cudaStream_t stream);
 void launch(const PointwiseProblem& problem, int bits, cudaStream_t stream);
 void launch(const GlobalScaleProblem& problem, cudaStream_t stream);
+// Its first and last kernels. Between them, each global scale's word holds the largest magnitude.
+void launch_start_search(const GlobalScaleProblem& problem, cudaStream_t stream);
+void launch_finish_search(const GlobalScaleProblem& problem, cudaStream_t stream);
 
 // A staged byte that no element wrote.
 constexpr uint8_t kUnwritten = 0xff;

@@ -28,13 +28,19 @@ BLOCKSCALE_DEVICE uint32_t uniform(uint32_t bits) { return __reduce_or_sync(kWho
 // time.
 BLOCKSCALE_DEVICE uint32_t opaque(uint32_t value) { return __shfl_xor_sync(kWholeWarp, value, 0); }
 
+BLOCKSCALE_DEVICE int lane_index() {
+  int lane = 0;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 struct Launch {
   cudaStream_t stream;
   // A kernel that overlaps may start while the one before it runs. It must have been built for
   // compute capability 9.0 or later, and waits for that one before it touches global memory.
   bool overlaps;
-  int64_t blocks;
-  int threads;
+  dim3 blocks;
+  dim3 threads;
   size_t shared_bytes = 0;
   int cluster_size = 1;
 
@@ -51,8 +57,7 @@ struct Launch {
       attributes[count].id = cudaLaunchAttributeClusterDimension;
       attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
     }
-    use(cudaLaunchConfig_t{static_cast<unsigned>(blocks), static_cast<unsigned>(threads),
-                           shared_bytes, stream, attributes.data(), count});
+    use(cudaLaunchConfig_t{blocks, threads, shared_bytes, stream, attributes.data(), count});
   }
 
   template <class... Parameters, class... Arguments>
@@ -64,9 +69,16 @@ struct Launch {
 };
 
 template <class Kernel, class... Arguments>
-void launch_overlapped(Kernel kernel, int64_t blocks, int threads, size_t shared_bytes,
+void launch_overlapped(Kernel kernel, int64_t blocks, unsigned threads, size_t shared_bytes,
                        cudaStream_t stream, const Arguments&... arguments) {
-  Launch{stream, true, blocks, threads, shared_bytes}(kernel, arguments...);
+  Launch{stream, true, static_cast<unsigned>(blocks), threads, shared_bytes}(kernel, arguments...);
+}
+
+template <class Kernel>
+bool can_overlap(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "describe a kernel");
+  return attributes.ptxVersion >= 90;
 }
 
 // Kernels share a multiprocessor only if they divide its memory alike.
@@ -103,6 +115,14 @@ BLOCKSCALE_DEVICE uint32_t round_to_bf16(float low, float high) {
   return pair;
 }
 
+template <DataType kType>
+BLOCKSCALE_DEVICE uint32_t round_pair(float low, float high) {
+  if constexpr (kType == DataType::BFLOAT16) return round_to_bf16(low, high);
+  uint32_t pair = 0;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 BLOCKSCALE_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   uint32_t pair = 0;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
@@ -115,6 +135,40 @@ BLOCKSCALE_DEVICE uint32_t shared_address(const void* pointer) {
 
 BLOCKSCALE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+BLOCKSCALE_DEVICE uint32_t cluster_index() {
+  uint32_t index = 0;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+BLOCKSCALE_DEVICE uint32_t rank_in_cluster() {
+  uint32_t rank = 0;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+BLOCKSCALE_DEVICE uint32_t in_block(int rank, uint32_t own) {
+  uint32_t theirs = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(own), "r"(rank));
+  return theirs;
+}
+
+BLOCKSCALE_DEVICE uint32_t load_word_in_cluster(uint32_t address) {
+  uint32_t word = 0;
+  asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+BLOCKSCALE_DEVICE float4 load_four_in_cluster(uint32_t address) {
+  float4 four;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(address)
+               : "memory");
+  return four;
 }
 
 // Among the kCount threads that use this barrier. Number 0 is the whole thread block's.
@@ -199,6 +253,18 @@ struct Barrier {
 
 BLOCKSCALE_DEVICE void prefetch(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
+}
+
+BLOCKSCALE_DEVICE void prefetch_to_l2(const void* sector) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(sector));
+}
+
+// The compiler leaves it where it stands, ahead of its use.
+BLOCKSCALE_DEVICE void load_signed_byte(int& value, const uint8_t* global, bool is_wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L2::128B.s8 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(global), "r"(static_cast<uint32_t>(is_wanted))
+               : "memory");
 }
 
 // Copies `count` of kBytes bytes, and zeroes the others.

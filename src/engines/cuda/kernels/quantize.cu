@@ -39,7 +39,6 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// While the search runs, each global scale's own word holds the largest magnitude so far.
 __device__ uint32_t* maximum_at(const GlobalScaleProblem& p, const Shape& shape,
                                 const Piece& piece) {
   return reinterpret_cast<uint32_t*>(p.global.base) + piece.line(p.global, shape).origin;
@@ -53,13 +52,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) largest = max(largest, finite_magnitude_bits(values[i]));
     });
-    // One atomic for all of a warp's threads that share the word, and none if it is already larger.
-    uint32_t* maximum = maximum_at(p, p.shape, piece);
-    const unsigned peers = __match_any_sync(__activemask(), reinterpret_cast<uintptr_t>(maximum));
-    largest = __reduce_max_sync(peers, largest);
-    const bool is_first =
-        threadIdx.x % 32 == static_cast<unsigned>(__ffs(static_cast<int>(peers)) - 1);
-    if (is_first && largest > __ldcg(maximum)) atomicMax(maximum, largest);
+    raise_maximum(maximum_at(p, p.shape, piece), largest);
   });
 }
 
@@ -72,6 +65,12 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+void launch_for_each_group(const GlobalScaleProblem& problem, bool finishes, cudaStream_t stream) {
+  const Shape groups = problem.groups();
+  launch_pieces(start_or_finish_search, PieceGrid::over(groups, 1, problem.global), stream, problem,
+                groups, finishes);
+}
+
 }  // namespace
 
 void launch(const QuantizeProblem& problem, int bits, cudaStream_t stream) {
@@ -79,13 +78,19 @@ void launch(const QuantizeProblem& problem, int bits, cudaStream_t stream) {
                 problem, bits);
 }
 
+void launch_start_search(const GlobalScaleProblem& problem, cudaStream_t stream) {
+  launch_for_each_group(problem, false, stream);
+}
+
+void launch_finish_search(const GlobalScaleProblem& problem, cudaStream_t stream) {
+  launch_for_each_group(problem, true, stream);
+}
+
 void launch(const GlobalScaleProblem& problem, cudaStream_t stream) {
-  const Shape groups = problem.groups();
-  const PieceGrid each_group = PieceGrid::over(groups, 1, problem.global);
-  launch_pieces(start_or_finish_search, each_group, stream, problem, groups, false);
+  launch_start_search(problem, stream);
   launch_pieces(search, PieceGrid::over(problem.shape, int64_t{4} * kChunk, problem.x), stream,
                 problem);
-  launch_pieces(start_or_finish_search, each_group, stream, problem, groups, true);
+  launch_finish_search(problem, stream);
 }
 
 }  // namespace blockscale::cuda

@@ -22,7 +22,7 @@ BLOCKSCALE_DEVICE uint64_t matrix_descriptor(uint32_t place) {
 template <size_t kCount>
 BLOCKSCALE_DEVICE void pin(std::array<float, kCount>& sums) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (size_t at = 0; at < kCount; ++at) asm volatile("" : "+f"(sums[at])::"memory");
 }
 
 BLOCKSCALE_DEVICE void pin(Fragment& fragment) {
