@@ -26,8 +26,8 @@ TEST(FusedDecoding, EveryCodeIsExactUnderEveryScaleOfTheWindow) {
       const Decoding decoding(type, wide_type);
       ASSERT_GT(decoding.window_span, 4);
       for (uint32_t code = 0; code < 1U << element.bits; ++code) {
-        const auto extended =
-            static_cast<uint16_t>(static_cast<int8_t>(code << (8 - element.bits)));
+        const uint32_t top = code << (8 - element.bits);
+        const uint32_t extended = top < 0x80 ? top : top | 0xff00;
         const uint32_t raw = extended * decoding.multiplier & decoding.mask & 0xffff;
         const double value = decode(element, code);
         ASSERT_EQ(std::isfinite(value), (raw & 0x7fff) < decoding.least_special);

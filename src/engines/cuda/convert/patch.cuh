@@ -33,8 +33,7 @@ class Patch {
     }
     const auto rows = static_cast<int>(job.shape.dims[1] - row_);
     const auto runs = static_cast<int>(job.runs - run_);
-    const bool is_inside =
-        (kIsAlong ? rows : runs) > 0 && batch_ < static_cast<uint32_t>(job.shape.dims[0]);
+    const bool is_inside = (kIsAlong ? rows : runs) > 0 && int64_t{batch_} < job.shape.dims[0];
     room_ = is_inside ? (kIsAlong ? runs : rows) : 0;
   }
 
@@ -170,7 +169,7 @@ class Patch {
     const int64_t start =
         kInPieces ? offset(view, row_) + column : offset(view, 0) + row_ + column * view.stride[2];
     const int64_t step =
-        !kInPieces ? view.stride[2] : (kIsAlong ? kRun * blockDim.x : view.stride[1]);
+        !kInPieces ? view.stride[2] : (kIsAlong ? int64_t{kRun} * blockDim.x : view.stride[1]);
     const auto bytes = [](int64_t count) {
       return kBits % 8 == 0 ? count * (kBits / 8) : first_byte(count, kBits);
     };

@@ -16,7 +16,7 @@ using enum Direction;
 // Whether the view is contiguous along `axis`, in lines of `count` that can each move at once.
 bool has_lines(const Shape& shape, const View& view, int axis, int count) {
   const int bits = bit_width(view.type);
-  const int alignment = std::gcd(count * bits / 8, 16);
+  const int64_t alignment = std::gcd(count * bits / 8, 16);
   for (int other = 0; other < shape.rank; ++other) {
     if (other != axis && view.stride[other] * bits % (8 * alignment) != 0) return false;
   }
@@ -61,7 +61,7 @@ bool lay_out_threads(Job& job, Direction direction, PatchSize size) {
   } else {
     // Each access of a warp fills whole sectors, on both sides.
     const unsigned width = direction == kValuesAcross ? 4 : 2;
-    const unsigned depth = runs > width ? 2 : 1;
+    const unsigned depth = runs > int64_t{width} ? 2 : 1;
     job.threads = {width, kPatchThreads / width / depth, depth};
     minor = ceil_div(rows, int64_t{size.pieces} * job.threads.y);
     major = ceil_div(runs, int64_t{width} * depth);
@@ -110,10 +110,9 @@ std::optional<Step> plan_job(Job job, PatchSize along, const KernelOf& kernel_of
   const PatchSize size = *direction == kAlong ? along : kAcrossPatch;
   const auto rows = static_cast<uint64_t>(job.scale.block[last - 1]);
   const auto columns = static_cast<uint64_t>(job.scale.block[last]);
-  if (job.scale.is_present() &&
-      !(job.scale.slot >= 0 && std::has_single_bit(rows) && std::has_single_bit(columns) &&
-        job.scale.block[last] >= size.run))
-    return std::nullopt;
+  const bool has_plain_scales = job.scale.slot >= 0 && std::has_single_bit(rows) &&
+                                std::has_single_bit(columns) && job.scale.block[last] >= size.run;
+  if (job.scale.is_present() && !has_plain_scales) return std::nullopt;
   if (shape.columns() % size.run != 0 || !lay_out_threads(job, *direction, size))
     return std::nullopt;
   job.row_shift = std::countr_zero(rows);

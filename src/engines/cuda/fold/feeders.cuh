@@ -33,8 +33,8 @@ struct TileRows {
 template <int kWidth, int kWeightBits>
 BLOCKSCALE_DEVICE void copy_stages(const Product& p, Shared<kWeightBits>& shared) {
   static_assert(kParts == kClusterSize, "each block loads one part for both");
-  constexpr uint32_t kBytes =
-      kParts * kWidth * kStageDepth + sizeof shared.weights[0] + sizeof shared.notes[0].shifts;
+  constexpr uint32_t kBytes = size_t{kParts} * kWidth * kStageDepth + sizeof shared.weights[0] +
+                              sizeof shared.notes[0].shifts;
   // Tokens are read again by the next round of tiles, and weights are not.
   const uint64_t read_once = evict_first_policy();
   Cursor cursor;

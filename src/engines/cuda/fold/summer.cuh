@@ -173,8 +173,9 @@ class Summer {
   }
 
   BLOCKSCALE_DEVICE uint64_t tokens_at(const Cursor& stage, int token, int step) const {
-    return matrix_descriptor(first_tokens_ + stage.slot * (sizeof shared_.tokens[0] / 16) +
-                             token * (kStageDepth / 16) + step * (kFoldBlock / 16));
+    return matrix_descriptor(
+        first_tokens_ + stage.slot * (sizeof shared_.tokens[0] / 16) +
+        static_cast<uint32_t>(token * (kStageDepth / 16) + step * (kFoldBlock / 16)));
   }
 
   // A zero that the assembler cannot see through. If it knew that the old sums are dead, it would

@@ -181,10 +181,9 @@ bool prepare_kernels(ProductKernel product, int shared_bytes) {
 }
 
 void launch_product(ProductKernel kernel, const Product& p, const Queue& queue) {
-  const auto [stream, overlaps] = queue;
   const Flavour flavour = p.tiling.flavour;
-  Launch{stream,
-         overlaps,
+  Launch{queue.stream,
+         queue.overlaps,
          static_cast<unsigned>(p.clusters * p.tiling.cluster_size),
          static_cast<unsigned>(summing_threads(flavour) +
                                (flavour == Flavour::kSingle ? 0 : kLoadingThreads)),
@@ -193,7 +192,7 @@ void launch_product(ProductKernel kernel, const Product& p, const Queue& queue) 
   if (!p.problem.is_grouped() && !p.schedule.splits_tiles()) return;
   const size_t table_bytes =
       group_table_bytes(p.problem.is_grouped() ? p.problem.shape.batches() : 0);
-  Launch{stream, overlaps, p.finish_blocks, p.finish_threads, table_bytes}(
+  Launch{queue.stream, queue.overlaps, p.finish_blocks, p.finish_threads, table_bytes}(
       finish_for(p.problem.c.type), p);
 }
 

@@ -35,7 +35,8 @@ struct Divider {
     return {static_cast<int>(divisor), static_cast<uint32_t>((int64_t{1} << 31) / divisor + 1)};
   }
   BLOCKSCALE_INLINE int divide(int dividend) const {
-    return static_cast<int>(uint64_t{2 * static_cast<uint32_t>(dividend)} * reciprocal >> 32);
+    const uint32_t doubled = 2 * dividend;
+    return static_cast<int>(uint64_t{doubled} * reciprocal >> 32);
   }
 };
 

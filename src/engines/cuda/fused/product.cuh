@@ -55,7 +55,7 @@ class Summer {
       if (stages == 0) break;
       const uint32_t suspects = sum_job(job, stages);
       uint16_t* stored = &p_.suspects[job.share][strip()];
-      if (is_leader_) __stwb(stored, job.adds ? *stored | suspects : suspects);
+      if (is_leader_) store_global(stored, job.adds ? *stored | suspects : suspects);
       any |= suspects;
     }
     if (any != 0) recompute_whole_tiles(p_, cursor_.group_table(), strip());
@@ -189,7 +189,7 @@ constexpr int registers_of(Flavour flavour) {
 
 template <DataType kCodes, DataType kScale, DataType kWide, Flavour kFlavour>
 __global__ void __maxnreg__(registers_of(kFlavour)) product(const __grid_constant__ Product p) {
-  extern __shared__ __align__(1024) uint8_t memory[];  // NOLINT(modernize-avoid-c-arrays)
+  uint8_t* memory = block_memory();
   using OwnLoader = Loader<type_info(kCodes).bits, stage_scales(kScale), kFlavour>;
   auto& control = *reinterpret_cast<Control*>(memory);
   if (threadIdx.x < kMostRingSize) {

@@ -74,8 +74,8 @@ class Results {
         if constexpr (std::is_same_v<Item, float>) {
           if (adds) bias = {at[0], count > 1 ? at[to.step] : 0};
         }
-        __stwb(at, Item(fmaf(x, units[0], bias[0])));
-        if (count > 1) __stwb(at + to.step, Item(fmaf(y, units[1], bias[1])));
+        store_global(at, Item(fmaf(x, units[0], bias[0])));
+        if (count > 1) store_global(at + to.step, Item(fmaf(y, units[1], bias[1])));
       });
     });
   }

@@ -186,7 +186,7 @@ BLOCKSCALE_DEVICE void finish_tile(const Product& p, SingleControl& control, con
 // It leaves registers enough for the kernel that copies tokens.
 template <DataType kCodes, DataType kScale, DataType kWide>
 __global__ void __maxnreg__(120) single(const __grid_constant__ Product p) {
-  extern __shared__ __align__(1024) uint8_t memory[];  // NOLINT(modernize-avoid-c-arrays)
+  uint8_t* memory = block_memory();
   constexpr int kBits = type_info(kCodes).bits;
   prefetch_maps(p);
   warm_parameters(p, kThreads);

@@ -5,6 +5,12 @@
 
 namespace blockscale::cuda::fused {
 
+BLOCKSCALE_DEVICE uint8_t* block_memory() {
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays,bugprone-dynamic-static-initializers)
+  extern __shared__ __align__(1024) uint8_t dynamic_memory[];
+  return dynamic_memory;
+}
+
 // Where things lie in a stage. Rows of weights and tokens are swizzled as the copy engine does it.
 template <int kBits, int kRows>
 struct StageLayout {

@@ -253,7 +253,7 @@ class ThinSummer {
 
 template <DataType kCodes, DataType kScale, DataType kWide, bool kHasCopyEngine>
 __global__ void __maxnreg__(152) thin_product(const __grid_constant__ Product p) {
-  extern __shared__ __align__(1024) uint8_t memory[];  // NOLINT(modernize-avoid-c-arrays)
+  uint8_t* memory = block_memory();
   constexpr int kBits = type_info(kCodes).bits;
   using OwnCopier = Copier<kBits, stage_scales(kScale), Flavour::kThin, 32, kHasCopyEngine>;
   auto& control = *reinterpret_cast<ThinControl*>(memory);

@@ -174,7 +174,7 @@ BLOCKSCALE_DEVICE __nv_bfloat162 pair_of(const __nv_bfloat16*, float x, float y)
 
 template <class Item>
 BLOCKSCALE_DEVICE void store_pair(Item* at, float x, float y) {
-  __stwb(reinterpret_cast<decltype(pair_of(at, x, y))*>(at), pair_of(at, x, y));
+  store_global(reinterpret_cast<decltype(pair_of(at, x, y))*>(at), pair_of(at, x, y));
 }
 
 // Rows of tokens by weights: a tile of c, or partial sums.
@@ -211,8 +211,8 @@ struct Destination {
     if (run > 1 && count > 1) {
       store_pair(at, x, y);
     } else {
-      if (count > 0) __stwb(at, Item(x));
-      if (count > 1) __stwb(at + step, Item(y));
+      if (count > 0) store_global(at, Item(x));
+      if (count > 1) store_global(at + step, Item(y));
     }
   }
 
@@ -223,11 +223,11 @@ struct Destination {
       store(at, count, four.x, four.y);
       store(at + 2 * step, count - 2, four.z, four.w);
     } else if constexpr (std::is_same_v<Item, float>) {
-      __stwb(reinterpret_cast<float4*>(at), four);
+      store_global(reinterpret_cast<float4*>(at), four);
     } else {
       const std::array pairs{pair_of(at, four.x, four.y), pair_of(at, four.z, four.w)};
-      __stwb(reinterpret_cast<uint2*>(at), {reinterpret_cast<const uint32_t&>(pairs[0]),
-                                            reinterpret_cast<const uint32_t&>(pairs[1])});
+      store_global(reinterpret_cast<uint2*>(at), {reinterpret_cast<const uint32_t&>(pairs[0]),
+                                                  reinterpret_cast<const uint32_t&>(pairs[1])});
     }
   }
 };

@@ -15,8 +15,9 @@ constexpr bool kConvertsFp8 = true;
 constexpr bool kConvertsFp8 = false;
 #endif
 
-template <DataType kType>
-constexpr auto kFp8Kind = kType == DataType::FP8_E4M3 ? __NV_E4M3 : __NV_E5M2;
+constexpr auto fp8_kind(DataType type) {
+  return type == DataType::FP8_E4M3 ? __NV_E4M3 : __NV_E5M2;
+}
 
 template <DataType kType>
 BLOCKSCALE_DEVICE float value_of(uint32_t code) {
@@ -25,7 +26,7 @@ BLOCKSCALE_DEVICE float value_of(uint32_t code) {
   if constexpr (kType == HALF) {
     return __half2float(__ushort_as_half(code));
   } else if constexpr ((kType == FP8_E4M3 || kType == FP8_E5M2) && kConvertsFp8) {
-    return __half2float(__nv_cvt_fp8_to_halfraw(code, kFp8Kind<kType>));
+    return __half2float(__nv_cvt_fp8_to_halfraw(code, fp8_kind(kType)));
   } else if constexpr (kInfo.encoding == Encoding::kFinite) {
     // In FP32's fields, subnormal codes are subnormal too. They cost a GPU nothing.
     constexpr int kPlace = 23 - kInfo.mantissa_bits;
@@ -84,7 +85,7 @@ BLOCKSCALE_DEVICE uint32_t word_of_codes(const float* values) {
   } else if constexpr (kInfo.bits == 8 && kConvertsFp8) {
     const auto pair = [&](int at) -> uint32_t {
       return __nv_cvt_float2_to_fp8x2({values[at], values[at + 1]}, __NV_SATFINITE,
-                                      kFp8Kind<kElement>);
+                                      fp8_kind(kElement));
     };
     return pair(0) | pair(2) << 16;
   } else {

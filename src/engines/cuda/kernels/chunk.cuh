@@ -41,7 +41,7 @@ struct alignas(std::gcd(kBits* kCount / 8, 16)) PackedChunk {
   __device__ static PackedChunk of(const std::array<uint32_t, kCount>& codes) {
     PackedChunk chunk{};
 #pragma unroll
-    for (int index = 0; index < static_cast<int>(kCount); ++index) {
+    for (int index = 0; index < int{kCount}; ++index) {
       const int unit = index * kBits / kUnitBits;
       const int shift = index * kBits % kUnitBits;
       chunk.units[unit] |= static_cast<Unit>(codes[index] << shift);
@@ -187,7 +187,7 @@ __device__ __forceinline__ void store_chunk(const Line& line, int bits, int64_t 
 // One atomic for all of a warp's threads that share the word, and none if it is already larger. A
 // stale word from L1 is only smaller.
 __device__ __forceinline__ void raise_maximum(uint32_t* maximum, uint32_t value) {
-  if (value <= __ldca(maximum)) return;
+  if (value <= *maximum) return;
   const unsigned peers = __match_any_sync(__activemask(), reinterpret_cast<uintptr_t>(maximum));
   value = __reduce_max_sync(peers, value);
   if (__ffs(static_cast<int>(peers)) - 1 == lane_index()) atomicMax(maximum, value);

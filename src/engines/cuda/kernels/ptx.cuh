@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <array>
+#include <type_traits>
 
 #include "engines/cuda/driver.hpp"
 #include "format/codec.hpp"
@@ -251,6 +252,13 @@ struct Barrier {
   }
 };
 
+// For pointers that the compiler cannot trace to global memory.
+template <class Item>
+BLOCKSCALE_DEVICE void store_global(Item* at, const std::type_identity_t<Item>& item) {
+  __builtin_assume(__isGlobal(at));
+  *at = item;
+}
+
 BLOCKSCALE_DEVICE void prefetch(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
 }
@@ -363,6 +371,7 @@ BLOCKSCALE_DEVICE Fragment load_matrices(uint32_t row) {
 
 // d (16 x 8) += a (16 x 16) times b (8 x 16), on the tensor cores of any GPU.
 template <DataType kType>
+// NOLINTNEXTLINE(readability-non-const-parameter): the assembly writes d.
 BLOCKSCALE_DEVICE void multiply_in_warp(float* d, const Fragment& a, uint32_t b_low,
                                         uint32_t b_high) {
 #define BLOCKSCALE_MMA(type)                                            \
