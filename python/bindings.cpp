@@ -22,6 +22,7 @@ using namespace blockscale::graph;
 using namespace nb::literals;
 using Text = const std::string&;
 using Number = std::optional<float>;
+using Index = std::optional<int64_t>;
 using OptionalTensor = std::optional<TensorPtr>;
 
 struct Refusal : std::runtime_error {
@@ -118,6 +119,18 @@ void bind_nodes(nb::class_<Graph>& graph_class) {
                                     .set_group_bias(bias.value_or(nullptr)));
           },
           "name"_a, "a"_a, "b"_a, "exact"_a, "group_offsets"_a.none(), "group_bias"_a.none())
+      .def(
+          "slice",
+          [](Graph& graph, Text name, TensorPtr x, Index axis, int64_t start, Index end,
+             Index step) {
+            return graph.slice(std::move(x), SliceAttributes()
+                                                 .set_name(name)
+                                                 .set_axis(axis)
+                                                 .set_start(start)
+                                                 .set_end(end)
+                                                 .set_step(step));
+          },
+          "name"_a, "x"_a, "axis"_a.none(), "start"_a, "end"_a.none(), "step"_a.none())
       .def("pointwise", [](Graph& graph, Text name, Text mode, std::vector<TensorPtr> in,
                            const std::array<Number, 6>& numbers) {
         if (in.size() > 3)

@@ -6,6 +6,7 @@ add_library(blockscale_objects OBJECT
   engines/cpu/amx.cpp
   engines/cpu/cpu_engine.cpp
   engines/cpu/elementwise.cpp
+  engines/cpu/epilogue.cpp
   engines/cpu/kernels.cpp
   engines/cpu/matmul.cpp
   engines/cpu/tiling.cpp
@@ -22,9 +23,11 @@ add_library(blockscale_objects OBJECT
   graph/nodes.cpp
   graph/pointwise_node.cpp
   graph/quantize_node.cpp
+  graph/slice_node.cpp
   graph/strides.cpp
   graph/tensor_attributes.cpp
   graph/validate.cpp
+  match/epilogue_chain.cpp
   match/match.cpp
   problem/groups.cpp
   problem/simplify.cpp
@@ -67,6 +70,7 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/kernels/general_matmul.cu
     engines/cuda/kernels/quantize.cu
     engines/cuda/kernels/widen.cu
+    engines/cuda/separate_epilogue.cpp
     engines/cuda/staged_output.cpp
     engines/cuda/tensor_map.cpp
     engines/cuda/widened_route.cpp

@@ -141,7 +141,7 @@ class TorchKind(NumpyKind):
         self._device = torch.device(device_name(device))
 
     def address(self, array: Array) -> int:
-        return int(array.data_ptr())
+        return array.data_ptr()  # type: ignore[no-any-return]
 
     def layout(self, name: str, array: Array) -> Layout:
         try:
@@ -153,7 +153,10 @@ class TorchKind(NumpyKind):
         return Layout(_name_of(array.dtype), tuple(array.shape), strides, address & -address)
 
     def empty(self, dtype: str, shape: Shape) -> Array:
-        return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
+        # PyTorch reads extents faster than a tuple of them.
+        return self._torch.empty(
+            *shape or [()], dtype=getattr(self._torch, dtype), device=self._device
+        )
 
     def full(self, shape: Shape, value: float) -> Array:
         return self._torch.full(shape, value, dtype=self._torch.float32, device=self._device)

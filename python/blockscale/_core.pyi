@@ -76,6 +76,15 @@ class Graph:
         group_offsets: GraphTensor | None,
         group_bias: GraphTensor | None,
     ) -> GraphTensor: ...
+    def slice(
+        self,
+        name: str,
+        x: GraphTensor,
+        axis: int | None,
+        start: int,
+        end: int | None,
+        step: int | None,
+    ) -> GraphTensor: ...
     def pointwise(
         self,
         name: str,

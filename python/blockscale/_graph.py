@@ -155,6 +155,20 @@ class Graph:
             name, mode, inputs, (*relu, swish_beta, elu_alpha, softplus_beta)
         )
 
+    @_refusing
+    def slice(
+        self,
+        x: GraphTensor,
+        start: int = 0,
+        end: int | None = None,
+        step: int | None = None,
+        *,
+        axis: int | None = None,
+        name: str = "",
+    ) -> GraphTensor:
+        """x[start:end:step] along `axis`, which is the last by default."""
+        return self._core.slice(name, x, axis, start, end, step)
+
     def validate(self) -> None:
         """Checks the graph, and fills in the types, dims and strides that are not set."""
         self._core.validate()

@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+from . import _shortcuts
 from ._arrays import Array, Kind, dtype_name, inspect_floats, kind_of, require_device
 from ._checks import engine_name, one_of, refusal
 from ._destination import check_out, finish, new_tensor
@@ -136,6 +137,22 @@ def _run(
     exact: bool,
     engine: str | None,
 ) -> Any:
+    addresses: list[int] = []
+    options = (
+        is_linear,
+        quantize_input,
+        activation,
+        alpha,
+        type(alpha),
+        out_dtype,
+        exact,
+        type(exact),
+        engine,
+    )
+    key = _shortcuts.key_of(options, (a, b, offsets, bias, residual, out), addresses)
+    if (shortcut := _shortcuts.find(key)) is not None:
+        return shortcut.run(addresses, out)
+
     arguments = _Arguments()
     kind, a_layout = arguments.add("x" if is_linear else "a", a, None)
     device = kind.device
@@ -169,6 +186,7 @@ def _run(
         engine_name(engine),
     )
     form, wanted = result_of(request)
+    is_new = out is None
     if form is not None and isinstance(wanted, Quantized):
         if out is None:
             out = new_tensor(kind, form, wanted)
@@ -177,24 +195,19 @@ def _run(
     elif out is not None and not isinstance(out, Tensor):
         out_kind.before_write("out", out)
 
-    plans = plan_matmul(request, out_layout)
+    planned = plan_matmul(request, out_layout)
     addresses = arguments.addresses
     if out is None and isinstance(wanted, Layout):
         out = kind.empty(wanted.dtype, wanted.shape)
         addresses.append(kind.address(out))
-    if plans is None:
+    if planned is None:
         return out
-    if plans.zero_count > 0:
+    if planned.zero_count > 0:
         zero = kind.full((), 0)
-        zeros = [kind.address(zero)] * plans.zero_count
-        unused = {"none": 0, "operands": operand_count, "all": product_count}[plans.unused_inputs]
+        zeros = [kind.address(zero)] * planned.zero_count
+        unused = {"none": 0, "operands": operand_count, "all": product_count}[planned.unused_inputs]
         addresses[:product_count] = [*addresses[unused:product_count], *zeros]
-        product_count += len(zeros) - unused
-    if plans.gate is None:
-        plans.product.run(kind, addresses)
-    else:
-        sums = kind.empty("float32", (plans.gate.sums_count,))
-        start = kind.address(sums)
-        plans.product.run(kind, [*addresses[:product_count], start])
-        plans.gate.plan.run(kind, [start, start + plans.gate.up_offset, *addresses[product_count:]])
+    elif is_new or form is None:
+        _shortcuts.remember(key, planned.plan, kind, out if is_new else None)
+    planned.plan.run(kind, addresses)
     return out if form is None else finish(out, arguments.buffers)

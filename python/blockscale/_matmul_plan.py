@@ -1,6 +1,5 @@
 """The graphs behind matmul, linear and grouped_linear."""
 
-import math
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,7 +8,7 @@ from ._arrays import float_type
 from ._checks import refusal
 from ._core import Error, GraphTensor
 from ._formats import Format, find_format
-from ._layout import Layout, Shape, dense, replaced
+from ._layout import Layout, Shape, dense
 from ._plan import Plan
 from ._recipe import Quantized, Recipe, cache_plans, quantized_layout
 
@@ -40,18 +39,9 @@ class Request(NamedTuple):
     engine: str | None
 
 
-class Gate(NamedTuple):
-    """A graph cannot split a tensor, so a second one reads the two halves of the first's sums."""
-
+class Planned(NamedTuple):
     plan: Plan
-    sums_count: int
-    up_offset: int  # In bytes.
-
-
-class Plans(NamedTuple):
-    product: Plan
-    gate: Gate | None
-    # The product's inputs may end with buffers of one float32 zero, and then leave others out.
+    # The inputs before the residual may end with buffers of one float32 zero, in place of others.
     zero_count: int
     unused_inputs: Literal["none", "operands", "all"]
 
@@ -197,21 +187,19 @@ def _input_layout(request: Request, form: Format, shapes: _Shapes) -> Quantized:
     return quantized_layout("x", form, shapes.a.shape, len(shapes.a.shape) - 1)
 
 
-def _add_gate(recipe: Recipe, activation: str, sums: Layout) -> tuple[GraphTensor, int]:
-    """The gated activation of dense `sums`, and how many floats lie between its two inputs."""
-    half = sums.shape[-1] // 2
+def _add_gate(recipe: Recipe, activation: str, sums: GraphTensor, columns: int) -> GraphTensor:
     is_interleaved = activation == "swiglu_oss"
-    strides = replaced(sums.strides, len(sums.shape) - 1, 2 if is_interleaved else 1)
-    layout = Layout("float32", (*sums.shape[:-1], half), strides, alignment=4)
-    gate, up = recipe.declare("gate", layout), recipe.declare("up", layout)
-    if is_interleaved:
+    if not is_interleaved:
+        gate, up = recipe.slice(sums, 0, columns // 2), recipe.slice(sums, columns // 2)
+    else:
+        gate, up = recipe.slice(sums, 0, step=2), recipe.slice(sums, 1, step=2)
         gate = recipe.pointwise("min_op", gate, recipe.scalar(_OSS_LIMIT))
         up = recipe.pointwise(
             "relu_fwd", up, relu_lower_clip=-_OSS_LIMIT, relu_upper_clip=_OSS_LIMIT
         )
         up = recipe.pointwise("add", up, recipe.scalar(1.0))
     gate = recipe.pointwise("swish_fwd", gate, swish_beta=_OSS_BETA if is_interleaved else 1.0)
-    return recipe.pointwise("mul", gate, up), 1 if is_interleaved else half
+    return recipe.pointwise("mul", gate, up)
 
 
 def _checked_out(request: Request, out: Layout | Quantized | None) -> Layout | Quantized:
@@ -227,7 +215,7 @@ def _checked_out(request: Request, out: Layout | Quantized | None) -> Layout | Q
 
 
 @cache_plans
-def plan_matmul(request: Request, out: Layout | Quantized | None) -> Plans | None:
+def plan_matmul(request: Request, out: Layout | Quantized | None) -> Planned | None:
     """None for a result with no elements."""
     shapes = _Shapes(request)
     target = shapes.as_matrices(_checked_out(request, out))
@@ -238,29 +226,18 @@ def plan_matmul(request: Request, out: Layout | Quantized | None) -> Plans | Non
     if 0 in shapes.result:
         return None
 
-    first = last = Recipe()
-    unused = _unused_inputs(request, shapes)
-    values, zero_count = _add_sums(first, request, shapes, bias)
-    sums = shapes.as_matrices(dense("float32", shapes.sums))
-    distance = 0
+    recipe = Recipe()
+    values, zero_count = _add_sums(recipe, request, shapes, bias)
     if request.activation in _GATED:
-        first.declare("sums", sums, values)
-        last = Recipe()
-        values, distance = _add_gate(last, request.activation, sums)
+        values = _add_gate(recipe, request.activation, values, shapes.b.shape[-1])
     elif request.activation is not None:
-        values = last.pointwise(_MODES[request.activation], values)
+        values = recipe.pointwise(_MODES[request.activation], values)
     if residual is not None:
-        values = last.pointwise(
-            "add", values, last.declare("residual", shapes.as_matrices(residual))
-        )
+        added = recipe.declare("residual", shapes.as_matrices(residual))
+        values = recipe.pointwise("add", values, added)
     if isinstance(target, Quantized):
-        last.quantize_into("out", values, target)
+        recipe.quantize_into("out", values, target)
     else:
-        last.declare("out", target, values)
-
-    gate = None
-    if last is not first:
-        gate = Gate(
-            last.compile(request.device, request.engine), math.prod(sums.shape), 4 * distance
-        )
-    return Plans(first.compile(request.device, request.engine), gate, zero_count, unused)
+        recipe.declare("out", target, values)
+    plan = recipe.compile(request.device, request.engine)
+    return Planned(plan, zero_count, _unused_inputs(request, shapes))

@@ -1,5 +1,6 @@
 from typing import Any
 
+from . import _shortcuts
 from ._arrays import Array, inspect_floats
 from ._checks import axis_of, engine_name, one_of, refusal
 from ._destination import check_out, finish, new_tensor
@@ -30,6 +31,15 @@ def quantize(
     "even" or "ceil". NVFP4's `global_scale` is found for the whole tensor (None) or for each row
     ("row"), or is given as a number or a float32 array.
     """
+    addresses: list[int] = []
+    key = None
+    if out is None and (global_scale is None or isinstance(global_scale, str)):
+        options = (format, axis, type(axis), rule, global_scale, engine)
+        key = _shortcuts.key_of(options, (x,), addresses)
+        if (shortcut := _shortcuts.find(key)) is not None:
+            found: Tensor = shortcut.run(addresses, None)
+            return found
+
     form = format_named("format", format)
     kind, layout, address = inspect_floats("x", x)
     axis = axis_of(axis, layout.shape)
@@ -60,6 +70,7 @@ def quantize(
         target = target._replace(global_scale=given_layout)
     plan = _plan(layout, target, rule, given is not None, kind.device, engine_name(engine))
     if plan is not None:
+        _shortcuts.remember(key, plan, kind, result)
         plan.run(kind, addresses)
     return finish(result, buffers)
 

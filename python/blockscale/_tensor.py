@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +83,12 @@ def _block_of(block: object, form: Format, rank: int, axis: int) -> Shape:
     return (1,) * (rank - len(sizes)) + sizes
 
 
+@cache_plans
+def _signature_of(*_traits: object) -> object:
+    """Stands for the traits, and is faster to hash."""
+    return object()
+
+
 class _Fold(NamedTuple):
     """The fold table of prepared weights."""
 
@@ -108,6 +115,7 @@ class Tensor:
         "_kind",
         "_layout",
         "_scales",
+        "_signature",
     )
     # NumPy must not treat a Tensor as a sequence of objects.
     __array_ufunc__ = None
@@ -179,6 +187,7 @@ class Tensor:
             global_scale and global_scale.with_rank(len(shape)),
             block,
         )
+        self._signature: object = None
 
     @classmethod
     def _of(cls, kind: Kind, form: Format, axis: int, block: Shape, *arrays: Array) -> "Tensor":
@@ -196,6 +205,24 @@ class Tensor:
         scales = kind.empty_along("uint8", layout.scales.shape, axis)
         return cls._of(kind, form, axis, layout.block, data, scales, global_scale)
 
+    def _blank(self) -> Callable[[], "Tensor"]:
+        """Makes Tensors like this one from _empty(), with buffers of their own."""
+        kind, form, axis, layout = self._kind, self._form, self._axis, self._layout
+        signature = _signature_of(kind, form.name, layout)
+        data_shape, scales_shape = tuple(self._data.shape), layout.scales.shape
+        global_shape = None if self._global is None else tuple(self._global.shape)
+
+        def make() -> Tensor:
+            new = Tensor.__new__(Tensor)
+            new._kind, new._form, new._axis, new._layout = kind, form, axis, layout
+            new._signature, new._fold, new._is_addressable = signature, None, True
+            new._data = kind.empty_along("uint8", data_shape, axis)
+            new._scales = kind.empty_along("uint8", scales_shape, axis)
+            new._global = None if global_shape is None else kind.empty("float32", global_shape)
+            return new
+
+        return make
+
     def _versions(self) -> tuple[int, int]:
         return self._data._version, self._scales._version
 
@@ -208,6 +235,21 @@ class Tensor:
         """None also once the bytes have changed, since the table then describes other weights."""
         fold = self._fold
         return fold if fold is not None and fold.versions == self._versions() else None
+
+    def _sign(self, addresses: list[int], with_fold: bool) -> object:
+        """Adds the buffers' addresses. The result is equal for Tensors that plans treat alike."""
+        if not self._is_addressable:
+            return object()
+        if self._signature is None:
+            self._signature = _signature_of(self._kind, self._form.name, self._layout)
+        address = self._kind.address
+        addresses += (address(self._data), address(self._scales))
+        if self._global is not None:
+            addresses.append(address(self._global))
+        if with_fold and (fold := self._current_fold()) is not None:
+            addresses.append(address(fold.table))
+            return self._signature, True
+        return self._signature
 
     def _buffers(self) -> list[Array]:
         """The arrays that `_layout` describes. The caller keeps them until its plan is enqueued."""

@@ -13,11 +13,13 @@
 #define BLOCKSCALE_HOST_DEVICE
 #endif
 
-// Before a loop that seldom runs, and would bloat kernels if it were unrolled.
+// Before a loop that would bloat kernels if it were unrolled, and one that indexes registers.
 #ifdef __CUDA_ARCH__
 #define BLOCKSCALE_ROLLED _Pragma("unroll 1")
+#define BLOCKSCALE_UNROLLED _Pragma("unroll")
 #else
 #define BLOCKSCALE_ROLLED
+#define BLOCKSCALE_UNROLLED
 #endif
 
 // Always inlined, so that a constant row folds away and callers' loops vectorise.

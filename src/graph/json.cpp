@@ -121,6 +121,14 @@ void write_settings(const Pointwise& node, Json& json) {
   }
 }
 
+void write_settings(const SliceAttributes& node, Json& json) {
+  json["start"] = node.get_start();
+  for (const auto& [key, value] :
+       {std::pair("axis", node.get_axis()), {"end", node.get_end()}, {"step", node.get_step()}}) {
+    if (value) json[key] = *value;
+  }
+}
+
 template <class Attributes>
 Json write_node(const Attributes& node) {
   Json json{{"name", node.get_name()},
@@ -328,6 +336,13 @@ void read_settings(Pointwise& node, Fields& /*fields*/, Fields& inputs) {
   for (const FloatParameter& parameter : kFloatParameters) {
     (node.*parameter.set)(inputs.optional<float>(parameter.key));
   }
+}
+
+void read_settings(SliceAttributes& node, Fields& fields, Fields& /*inputs*/) {
+  node.set_axis(fields.optional<int64_t>("axis"))
+      .set_start(fields.optional<int64_t>("start").value_or(0))
+      .set_end(fields.optional<int64_t>("end"))
+      .set_step(fields.optional<int64_t>("step"));
 }
 
 using TensorsByUid = std::unordered_map<int64_t, TensorPtr>;

@@ -22,7 +22,7 @@ struct DefaultTypes {
 
 struct Node {
   std::variant<BlockScaleDequantizeAttributes, BlockScaleQuantizeAttributes, MatmulAttributes,
-               PointwiseAttributes>
+               PointwiseAttributes, SliceAttributes>
       attributes;
   DefaultTypes types;  // The graph's, when the node was added.
 };
@@ -103,6 +103,16 @@ struct Kind<PointwiseAttributes> {
       {"in_1", Role::kOptionalInput, &A::get_input_1, &A::set_input_1},
       {"in_2", Role::kOptionalInput, &A::get_input_2, &A::set_input_2},
       {"out_0", Role::kOutput, &A::get_output_0, &A::set_output_0},
+  }};
+};
+
+template <>
+struct Kind<SliceAttributes> {
+  using A = SliceAttributes;
+  static constexpr std::string_view kName = "Slice";
+  static constexpr std::array<Port<A>, 2> kPorts{{
+      {"x", Role::kInput, &A::get_x, &A::set_x},
+      {"y", Role::kOutput, &A::get_y, &A::set_y},
   }};
 };
 

@@ -10,11 +10,16 @@ void infer(const BlockScaleDequantizeAttributes& node);
 void infer(const BlockScaleQuantizeAttributes& node);
 void infer(const MatmulAttributes& node);
 void infer(const PointwiseAttributes& node);
+void infer(const SliceAttributes& node);
 
 // The block's extent along each axis of x.
 Dims block_extents(const BlockScaleDequantizeAttributes& node);
 
 int blocked_axis(const BlockScaleQuantizeAttributes& node);
+int sliced_axis(const SliceAttributes& node);
+
+// A node's axis of x, which is the last if it is not set.
+int checked_axis(const std::string& node, std::optional<int64_t> axis, const TensorAttributes& x);
 
 // Sets an output's dims, or checks those that the user set. `source` says where `dims` come from.
 void infer_dims(TensorAttributes& output, const Dims& dims, const std::string& source);

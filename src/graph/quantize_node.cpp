@@ -71,14 +71,7 @@ void infer_global_scale(const Quantize& node, int axis) {
 }  // namespace
 
 int blocked_axis(const Quantize& node) {
-  const TensorAttributes& x = *node.get_x();
-  const auto rank = static_cast<int64_t>(x.get_dim().size());
-  const int64_t axis = node.get_axis().value_or(rank - 1);
-  if (axis < 0 || axis >= rank) {
-    fail_invalid(describe_node(node), " has axis ", axis, "; expected 0 to ", rank - 1, " for ",
-                 describe(x), " with dims ", x.get_dim());
-  }
-  return static_cast<int>(axis);
+  return checked_axis(describe_node(node), node.get_axis(), *node.get_x());
 }
 
 void infer(const Quantize& node) {

@@ -1,6 +1,7 @@
 #include "match/match.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 #include <unordered_map>
 #include <unordered_set>
@@ -8,6 +9,7 @@
 #include "base/failure.hpp"
 #include "graph/nodes.hpp"
 #include "graph/strides.hpp"
+#include "match/epilogue_chain.hpp"
 #include "problem/fold_table.hpp"
 #include "problem/simplify.hpp"
 
@@ -68,15 +70,36 @@ bool rounds_to_few_bits(DataType type) {
   return type == DataType::BFLOAT16 || type == DataType::FP8_E4M3 || type == DataType::FP8_E5M2;
 }
 
+// Whether each element is read only for the result in its own place, and before that is written.
+template <class SomeProblem>
+bool reads_in_step(SomeProblem& problem, const View* view) {
+  if constexpr (std::is_same_v<SomeProblem, MatmulProblem>)
+    return std::ranges::count(problem.result_views(), view) > 0;
+  return std::is_same_v<SomeProblem, PointwiseProblem>;
+}
+
+PointwiseOp op_of(const graph::PointwiseAttributes& node) {
+  PointwiseOp op{node.get_mode()};
+  op.lower_clip = node.get_relu_lower_clip().value_or(op.lower_clip);
+  op.upper_clip = node.get_relu_upper_clip().value_or(op.upper_clip);
+  op.slope = node.get_relu_lower_clip_slope().value_or(op.slope);
+  for (const auto& value : {node.get_swish_beta(), node.get_elu_alpha(), node.get_softplus_beta()})
+    op.coefficient = value.value_or(op.coefficient);
+  return op;
+}
+
 class Matcher {
  public:
-  explicit Matcher(const graph::Model& model) {
-    for (const Node& node : model.nodes) {
-      for (const TensorPtr& output : outputs_of(node)) producers_[output] = &node;
-    }
+  explicit Matcher(const graph::Model& model) : edges_(model) {
     find_precise_tensors(model);
-    for (const Node* node : nodes_to_run(model)) {
-      std::visit([this](const auto& attributes) { lower(attributes); }, node->attributes);
+    const std::vector<const Node*> nodes = nodes_to_run(model);
+    find_epilogues(nodes);
+    for (const Node* node : nodes) {
+      if (const auto found = matmuls_.find(node); found != matmuls_.end()) {
+        lower(*found->second.node, found->second.chain);
+      } else if (free_nodes_.contains(node)) {
+        std::visit([this](const auto& attributes) { lower(attributes); }, node->attributes);
+      }
     }
     // A real input is an argument of the plan even if no result depends on it.
     for (const TensorPtr& tensor : tensors_of(model)) {
@@ -87,23 +110,29 @@ class Matcher {
   Program take_program() { return std::move(program_); }
 
  private:
-  template <class Attributes>
-  const Attributes* producer_of(const TensorPtr& tensor) const {
-    const auto found = producers_.find(tensor);
-    return found == producers_.end() ? nullptr
-                                     : std::get_if<Attributes>(&found->second->attributes);
-  }
+  struct Matmul {
+    const graph::MatmulAttributes* node;
+    EpilogueChain chain;
+  };
 
-  // A virtual float tensor's type forces no rounding, unless it holds quantized data.
-  DataType storage_type(const TensorPtr& tensor) const {
-    const bool is_unrounded = tensor->get_is_virtual() && is_wide_float(tensor->get_data_type()) &&
-                              producer_of<Quantize>(tensor) == nullptr;
-    return is_unrounded ? DataType::FLOAT : tensor->get_data_type();
+  // Where two chains could take a node, the later matmul's does.
+  void find_epilogues(const std::vector<const Node*>& nodes) {
+    free_nodes_.insert(nodes.begin(), nodes.end());
+    for (const Node* node : std::views::reverse(nodes)) {
+      const auto* matmul = std::get_if<graph::MatmulAttributes>(&node->attributes);
+      if (matmul == nullptr) continue;
+      EpilogueChain chain = find_epilogue(edges_, matmul->get_c(), free_nodes_);
+      for (const Node* slice : chain.slices) free_nodes_.erase(slice);
+      for (const EpilogueChain::Link& link : chain.links) free_nodes_.erase(link.node);
+      const Node* last = edges_.producer(chain.output);
+      matmuls_.emplace(last, Matmul{matmul, std::move(chain)});
+    }
   }
 
   // The dequantize node that a matmul reads through, where its output rounds nothing.
   const Dequantize* absorbed_by_matmul(const TensorPtr& operand) const {
-    return storage_type(operand) == DataType::FLOAT ? producer_of<Dequantize>(operand) : nullptr;
+    return edges_.storage_type(operand) == DataType::FLOAT ? edges_.producer_as<Dequantize>(operand)
+                                                           : nullptr;
   }
 
   // The tensors that reach a result with more bits than BF16 has, or reach another matmul.
@@ -111,14 +140,16 @@ class Matcher {
     for (const Node& node : std::views::reverse(model.nodes)) {
       if (std::holds_alternative<Quantize>(node.attributes)) continue;
       const TensorPtr output = outputs_of(node).front();
-      const DataType type = storage_type(output);
+      const DataType type = edges_.storage_type(output);
       if (rounds_to_few_bits(type)) {
         precise_.erase(output);
       } else if (type != DataType::FLOAT || !output->get_is_virtual()) {
         precise_.insert(output);
       }
-      if (precise_.contains(output) ||
-          !std::holds_alternative<graph::PointwiseAttributes>(node.attributes)) {
+      const bool keeps_precision =
+          std::holds_alternative<graph::PointwiseAttributes>(node.attributes) ||
+          std::holds_alternative<graph::SliceAttributes>(node.attributes);
+      if (precise_.contains(output) || !keeps_precision) {
         for (const TensorPtr& input : inputs_of(node)) precise_.insert(input);
       }
     }
@@ -147,7 +178,7 @@ class Matcher {
       for (const TensorPtr& input : inputs_of(node)) {
         const bool reads_through = matmul != nullptr && absorbed_by_matmul(input) != nullptr;
         for (const TensorPtr& source :
-             reads_through ? inputs_of(*producers_.at(input)) : std::vector{input}) {
+             reads_through ? inputs_of(*edges_.producer(input)) : std::vector{input}) {
           read.insert(source);
         }
       }
@@ -159,9 +190,9 @@ class Matcher {
   int slot_of(const TensorPtr& tensor) {
     const auto [found, is_new] = slots_.emplace(tensor, static_cast<int>(program_.slots.size()));
     if (!is_new) return found->second;
-    Slot slot{tensor->get_uid(), tensor->get_name(), storage_type(tensor), tensor->get_dim(),
+    Slot slot{tensor->get_uid(), tensor->get_name(), edges_.storage_type(tensor), tensor->get_dim(),
               tensor->get_stride()};
-    slot.is_output = producers_.contains(tensor);
+    slot.is_output = edges_.producer(tensor) != nullptr;
     slot.is_in_workspace = tensor->get_is_virtual();
     slot.first_use = slot.last_use = program_.problems.size();
     const int64_t alignment = tensor->get_alignment();
@@ -224,7 +255,7 @@ class Matcher {
       if (view->slot < 0) continue;
       Slot& slot = program_.slots[view->slot];
       slot.last_use = program_.problems.size();
-      slot.has_only_pointwise_uses &= std::is_same_v<SomeProblem, PointwiseProblem>;
+      slot.has_only_pointwise_uses &= reads_in_step(problem, view);
     }
     program_.problems.emplace_back(problem);
   }
@@ -259,17 +290,59 @@ class Matcher {
                             node.get_scale_rule()};
     problem.scale.block[axis] = node.get_block_size().value_or(1);
     simplify_elementwise(problem.shape, problem.views(), axis, problem.x);
+    quantize_problems_[&node] = program_.problems.size();
     add(problem);
   }
 
-  void lower(const graph::MatmulAttributes& node) {
+  Epilogue epilogue_of(const EpilogueChain& chain, int rank) {
+    Epilogue epilogue{0, chain.gate_step, chain.gate_distance};
+    int8_t operands = 0;
+    for (const EpilogueChain::Link& link : chain.links) {
+      const View view = view_of(link.operand, rank);
+      EpilogueStage& stage = epilogue.stages.at(epilogue.count++);
+      stage = {op_of(std::get<graph::PointwiseAttributes>(link.node->attributes)), view.constant,
+               link.joins_sides ? kSecondSideInput : kConstantInput, link.sides,
+               link.is_before_gate};
+      if (view.slot < 0) continue;
+      stage.input = operands++;
+      epilogue.operands.at(stage.input) = view;
+    }
+    return epilogue;
+  }
+
+  OperandSource source_of(const TensorPtr& a, const MatmulProblem& problem) {
+    const Dequantize* back = absorbed_by_matmul(a);
+    const auto* there = back == nullptr ? nullptr : edges_.producer_as<Quantize>(back->get_x());
+    if (there == nullptr || there->get_y() != back->get_x() ||
+        there->get_scale() != back->get_scale())
+      return {};
+    const auto has_one_reader = [&](const TensorPtr& tensor) {
+      return edges_.only_readers(tensor).size() == 1;
+    };
+    const int last = problem.shape.rank - 1;
+    const auto& [data, scale, global] = problem.a;
+    if (!std::ranges::all_of(std::array{a, back->get_x(), back->get_scale()}, has_one_reader) ||
+        blocked_axis(*there) != last || there->get_block_size() != 32 || scale.block[last] != 32 ||
+        scale.type != DataType::FP8_E8M0 || global.is_present())
+      return {};
+    View values = view_of(there->get_x(), last + 1);
+    values.block = data.block;
+    return {values, there->get_scale_rule(), quantize_problems_.at(there)};
+  }
+
+  // It is lowered with its epilogue.
+  static void lower(const graph::MatmulAttributes&) {}
+
+  void lower(const graph::MatmulAttributes& node, const EpilogueChain& chain) {
     MatmulProblem problem{shape_of(node.get_c()), node.get_a()->get_dim().back()};
     if (node.get_group_offsets()) problem.shape.dims[0] = node.get_b()->get_dim()[0];
     problem.group_ends = view_of(node.get_group_offsets(), 1);
     problem.bias = view_of(node.get_group_bias(), problem.shape.rank);
     problem.a = matmul_operand(node.get_a(), problem.shape, false);
     problem.b = matmul_operand(node.get_b(), problem.shape, true);
-    problem.c = view_of(node.get_c(), problem.shape.rank);
+    problem.a_source = source_of(node.get_a(), problem);
+    problem.epilogue = epilogue_of(chain, problem.shape.rank);
+    problem.c = view_of(chain.output, problem.shape.rank);
     problem.b_table = table_of(node.get_b(), problem.shape.rank);
     problem.allows_fp8_sums = !node.get_exact() && !precise_.contains(node.get_c());
     if (!problem.is_grouped()) simplify_matmul(problem);
@@ -282,21 +355,31 @@ class Matcher {
     problem.in = {view_of(node.get_input_0(), rank), view_of(node.get_input_1(), rank),
                   view_of(node.get_input_2(), rank)};
     problem.out = view_of(node.get_output_0(), rank);
-    PointwiseOp& op = problem.op;
-    op.mode = node.get_mode();
-    op.lower_clip = node.get_relu_lower_clip().value_or(op.lower_clip);
-    op.upper_clip = node.get_relu_upper_clip().value_or(op.upper_clip);
-    op.slope = node.get_relu_lower_clip_slope().value_or(op.slope);
-    for (const auto& value :
-         {node.get_swish_beta(), node.get_elu_alpha(), node.get_softplus_beta()}) {
-      op.coefficient = value.value_or(op.coefficient);
-    }
+    problem.op = op_of(node);
+    add_pointwise(problem);
+  }
+
+  void lower(const graph::SliceAttributes& node) {
+    PointwiseProblem problem{shape_of(node.get_y())};
+    const int axis = sliced_axis(node);
+    View& x = problem.in[0] = view_of(node.get_x(), problem.shape.rank);
+    x.offset = node.get_start() * x.stride[axis] * bit_width(x.type) / 8;
+    x.alignment = static_cast<int>(std::gcd(x.alignment, x.offset));
+    x.stride[axis] *= problem.shape.dims[axis] == 1 ? 0 : node.get_step().value_or(1);
+    problem.out = view_of(node.get_y(), problem.shape.rank);
+    add_pointwise(problem);
+  }
+
+  void add_pointwise(PointwiseProblem problem) {
     simplify_elementwise(problem.shape, problem.views(), fastest_axis(problem.shape, problem.out),
                          problem.out);
     add(problem);
   }
 
-  std::unordered_map<TensorPtr, const Node*> producers_;
+  Edges edges_;
+  std::unordered_set<const Node*> free_nodes_;       // Those that run, and are in no epilogue.
+  std::unordered_map<const Node*, Matmul> matmuls_;  // By the last node of their epilogue.
+  std::unordered_map<const Quantize*, size_t> quantize_problems_;
   std::unordered_set<TensorPtr> precise_;
   std::unordered_map<TensorPtr, int> slots_;
   Program program_;

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <variant>
 
+#include "problem/epilogue.hpp"
 #include "problem/pointwise_op.hpp"
 #include "problem/view.hpp"
 
@@ -76,8 +77,18 @@ struct FoldTable {
   bool operator==(const FoldTable&) const = default;
 };
 
+// The values that an earlier problem quantizes into an operand, in MX blocks along K, for a matmul
+// alone. An engine may do that itself, and then says so in its step.
+struct OperandSource {
+  View values;
+  ScaleRule rule = ScaleRule::RCEIL;
+  size_t problem = 0;
+
+  bool operator==(const OperandSource&) const = default;
+};
+
 // c[m, n] = sum over k of a[m, k] * b[n, k]. With K last in both operands, one piece of code serves
-// either. `shape` is c's; the operands share its batch axes.
+// either. `shape` is that of the sums; the operands share its batch axes.
 struct MatmulProblem {
   static constexpr std::string_view kName = "matmul";
   Shape shape;
@@ -92,13 +103,27 @@ struct MatmulProblem {
   // rows from group_ends[g - 1] to group_ends[g], and adds bias[g, n]. Later rows become zero.
   View group_ends;
   View bias;
+  Epilogue epilogue;  // It covers those later rows too.
+  OperandSource a_source;
 
   BLOCKSCALE_INLINE int64_t m() const { return shape.rows(); }
   BLOCKSCALE_INLINE int64_t n() const { return shape.columns(); }
   BLOCKSCALE_INLINE bool is_grouped() const { return group_ends.is_present(); }
-  std::array<View*, 10> views() {
-    return {&c,       &a.data,   &a.scale,      &a.global,   &b.data,
-            &b.scale, &b.global, &b_table.view, &group_ends, &bias};
+  BLOCKSCALE_INLINE Shape result_shape() const {
+    Shape result = shape;
+    result.dims[shape.rank - 1] = epilogue.results(n());
+    return result;
+  }
+  // Those with an element for each sum or result.
+  std::array<View*, 4> result_views() {
+    auto& [first, second, third] = epilogue.operands;
+    return {&c, &first, &second, &third};
+  }
+  std::array<View*, 14> views() {
+    auto& [first, second, third] = epilogue.operands;
+    return {&c,        &first,        &second,          &third,  &a.data,
+            &a.scale,  &a.global,     &a_source.values, &b.data, &b.scale,
+            &b.global, &b_table.view, &group_ends,      &bias};
   }
   bool operator==(const MatmulProblem&) const = default;
 };
@@ -114,13 +139,14 @@ inline Shape operand_shape(const MatmulProblem& problem, const Operand& operand,
   return shape;
 }
 
-// The same products with a and b in each other's place. Not for grouped problems.
+// The same products with a and b in each other's place. Not for groups or a gate.
 inline MatmulProblem with_operands_swapped(MatmulProblem problem) {
   const int rows = problem.shape.rank - 2;
   std::swap(problem.a, problem.b);
   problem.b_table = {};
+  problem.a_source = {};
   std::swap(problem.shape.dims[rows], problem.shape.dims[rows + 1]);
-  std::swap(problem.c.stride[rows], problem.c.stride[rows + 1]);
+  for (View* view : problem.result_views()) std::swap(view->stride[rows], view->stride[rows + 1]);
   return problem;
 }
 
@@ -131,7 +157,7 @@ using Problem = std::variant<DequantizeProblem, QuantizeProblem, GlobalScaleProb
 template <class SomeProblem>
 SomeProblem bind_buffers(SomeProblem problem, void* const* buffers) {
   for (View* view : problem.views()) {
-    if (view->slot >= 0) view->base = static_cast<uint8_t*>(buffers[view->slot]);
+    if (view->slot >= 0) view->base = static_cast<uint8_t*>(buffers[view->slot]) + view->offset;
   }
   return problem;
 }

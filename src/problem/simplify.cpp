@@ -60,7 +60,9 @@ bool fold_last_batch_axis(MatmulProblem& problem) {
   Shape& shape = problem.shape;
   const int axis = shape.rank - 3;
   if (axis < 0 || !is_constant_along(problem.b, axis)) return false;
-  const std::array row_views{&problem.c, &problem.a.data, &problem.a.scale, &problem.a.global};
+  std::vector row_views{&problem.a.data, &problem.a.scale, &problem.a.global,
+                        &problem.a_source.values};
+  std::ranges::copy(problem.result_views(), std::back_inserter(row_views));
   for (View* view : row_views) {
     if (problem.m() == 1) {
       view->stride[axis + 1] = view->stride[axis];
@@ -108,7 +110,7 @@ void simplify_matmul(MatmulProblem& problem) {
   while (fold_last_batch_axis(problem)) {
   }
   const int rows = shape.rank - 2;
-  if (problem.n() > 1 && problem.m() > 1 &&
+  if (problem.n() > 1 && problem.m() > 1 && !problem.epilogue.is_gated() &&
       std::abs(problem.c.stride[rows]) < std::abs(problem.c.stride[rows + 1])) {
     problem = with_operands_swapped(problem);
   }

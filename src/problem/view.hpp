@@ -36,7 +36,8 @@ struct View {
   int slot = -1;                      // Which of the plan's buffers.
   DataType type = DataType::NOT_SET;  // NOT_SET for an optional tensor that is absent.
   float constant = 1;
-  int alignment = 1;  // Of the buffer's address, in bytes.
+  int alignment = 1;   // Of the buffer's address, in bytes.
+  int64_t offset = 0;  // From there to the first element, in bytes.
   PerAxis stride{};
   PerAxis block{1, 1, 1, 1, 1, 1, 1, 1};
 

@@ -46,9 +46,12 @@ bool interleave(const Binding& a, const Binding& b) {
 bool updates_in_place(const Binding& output, const Binding& input) {
   const Slot& out = *output.slot;
   const Slot& in = *input.slot;
+  if (out.dims != in.dims) return false;
+  for (size_t axis = 0; axis < in.dims.size(); ++axis) {
+    if (in.dims[axis] > 1 && out.strides[axis] != in.strides[axis]) return false;
+  }
   return !in.is_output && output.address == input.address && out.type == in.type &&
-         out.dims == in.dims && out.strides == in.strides && in.has_only_pointwise_uses &&
-         in.last_use <= out.first_use;
+         in.has_only_pointwise_uses && in.last_use <= out.first_use;
 }
 
 void check_alignment(const Binding& binding) {

@@ -129,6 +129,13 @@ TensorPtr Graph::pointwise(TensorPtr in0, TensorPtr in1, TensorPtr in2,
   return attributes.get_output_0();
 }
 
+TensorPtr Graph::slice(TensorPtr x, SliceAttributes attributes) {
+  name_node(attributes, state().model);
+  attributes.set_x(named(std::move(x), attributes, "X")).set_y(new_output(attributes, "Y"));
+  state().add_node({attributes});
+  return attributes.get_y();
+}
+
 Error Graph::validate() {
   return guarded([&] { graph::validate(state().model); });
 }

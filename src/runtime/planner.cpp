@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/failure.hpp"
 #include "runtime/device_scope.hpp"
@@ -61,6 +62,19 @@ void lay_out_workspace(Plan::State& plan) {
     fail_invalid("the graph needs a workspace of more than 2^52 bytes");
   // The slack lets execute() align whatever pointer it is given.
   plan.workspace_bytes = workspace.size() == 0 ? 0 : workspace.size() + RegionPlanner::kAlignment;
+}
+
+void drop_absorbed_steps(Plan::State& plan) {
+  std::vector<Problem>& problems = plan.program.problems;
+  std::set<size_t, std::greater<>> absorbed;
+  for (size_t at = 0; at < problems.size(); ++at) {
+    if (plan.steps[at].quantizes_input)
+      absorbed.insert(std::get<MatmulProblem>(problems[at]).a_source.problem);
+  }
+  for (const size_t at : absorbed) {
+    problems.erase(problems.begin() + static_cast<ptrdiff_t>(at));
+    plan.steps.erase(plan.steps.begin() + static_cast<ptrdiff_t>(at));
+  }
 }
 
 std::variant<Offer, Declined> ask(const Engine& engine, const Program& program,
@@ -134,6 +148,7 @@ Plan make_plan(const Program& program, const Device& device, const Ranking& rank
   plan->declined = ranking.declined;
   plan->program = program;
   plan->steps = offer->steps;
+  drop_absorbed_steps(*plan);
   list_arguments(*plan);
   lay_out_workspace(*plan);
   return Plan(std::move(plan));

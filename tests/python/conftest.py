@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import blockscale as bs
-from blockscale import _matmul_plan, _quantize, _tensor
+from blockscale import _matmul_plan, _quantize, _shortcuts, _tensor
 
 try:
     import torch
@@ -69,6 +69,7 @@ def require_gpu():
 def forget_plans():
     for cache in (_matmul_plan.plan_matmul, _quantize._plan, _tensor._dequantize_plan):
         cache.cache_clear()
+    _shortcuts.known.clear()
 
 
 def make_target(name, monkeypatch):
@@ -96,6 +97,12 @@ def target(request, monkeypatch):
 @pytest.fixture(params=["cpu", "cuda"])
 def tuned(request, monkeypatch):
     """The default engine of each device."""
+    yield from make_target(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "cuda-fold", "cuda-fused", "cuda-fused_portable", "cuda-widened"])
+def route(request, monkeypatch):
+    """The default engine of each device, with each of the GPU's matmul routes tried first."""
     yield from make_target(request.param, monkeypatch)
 
 

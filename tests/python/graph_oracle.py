@@ -85,10 +85,8 @@ def block_of(node, dims, scale_dims):
 
 POINTWISE = {
     "add": np.add,
-    "relu_fwd": lambda x: np.maximum(x, 0),
-    "gelu_approx_tanh_fwd": lambda x: (
-        x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
-    ),
+    "relu_fwd": oracle.ACTIVATIONS["relu"],
+    "gelu_approx_tanh_fwd": oracle.ACTIVATIONS["gelu_tanh"],
 }
 
 

@@ -181,6 +181,22 @@ def last_place(values, dtype):
     return np.ldexp(1.0, exponent - info.nmant)
 
 
+def silu(x, beta=1):
+    return x / (1 + np.exp(-beta * x))
+
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "silu": silu,
+    "swiglu": lambda x: silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
+    "swiglu_oss": lambda x: (
+        silu(np.minimum(x[..., ::2], 7), 1.702) * (np.clip(x[..., 1::2], -7, 7) + 1)
+    ),
+}
+
+
 def assert_element_bound(result, a, b, e=None):
     """Rule 1: each element of `result` against float64 operands a and b."""
     result = to_numpy(result)

@@ -1,13 +1,13 @@
 """matmul and linear: shapes, options and refusals."""
 
 import concurrent.futures
+import itertools
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import blockscale as bs
-import graph_oracle
 import oracle
 
 
@@ -33,29 +33,13 @@ def test_broadcasts_as_numpy_does(tuned, a_shape, b_shape, rng):
     oracle.assert_element_bound(bs.matmul(a, b), oracle.real(a), oracle.real(b))
 
 
-def silu(x, beta=1):
-    return x / (1 + np.exp(-beta * x))
-
-
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu_tanh": graph_oracle.POINTWISE["gelu_approx_tanh_fwd"],
-    "silu": silu,
-    "swiglu": lambda x: silu(x[..., :32]) * x[..., 32:],
-    "swiglu_oss": lambda x: (
-        silu(np.minimum(x[..., ::2], 7), 1.702) * (np.clip(x[..., 1::2], -7, 7) + 1)
-    ),
-}
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
 @pytest.mark.parametrize("leading", [(), (2, 5)])
 def test_epilogue_rounds_once(target, activation, leading, rng):
     x = target.put(normal(rng, *leading, 96).astype(ml_dtypes.bfloat16))
     w = target.quantize(normal(rng, 64, 96), "mxfp4")
     bias = normal(rng, 64).astype(np.float16)
-    expected = ACTIVATIONS[activation](0.5 * oracle.real(x) @ oracle.real(w).T + bias)
+    expected = oracle.ACTIVATIONS[activation](0.5 * oracle.real(x) @ oracle.real(w).T + bias)
     residual = normal(rng, *expected.shape)
     options = {
         "bias": target.put(bias),
@@ -146,7 +130,7 @@ def test_zero_sizes(tuned):
     bias = tuned.put(np.float32([-1, 2]))
     assert bs.linear(ones(1, 0), ones(2, 0), bias=bias, activation="relu").tolist() == [[0, 2]]
     gated = bs.linear(ones(1, 0), ones(2, 0), bias=bias, activation="swiglu")
-    assert float(gated[0, 0]) == pytest.approx(2 * silu(-1))
+    assert float(gated[0, 0]) == pytest.approx(2 * oracle.silu(-1))
 
 
 def test_one_plan_serves_many_threads(tuned, rng):
@@ -209,3 +193,26 @@ def test_devices_must_agree(gpu):
         bs.linear(gpu.put(X), W)
     with pytest.raises(bs.Error, match="engine 'cpu' declines"):
         bs.linear(gpu.put(X), W.to("cuda"), engine="cpu")
+
+
+def test_a_repeated_call_sees_what_changed(tuned, rng):
+    whole = tuned.put(normal(rng, 12, 72).astype(ml_dtypes.bfloat16))
+    weights = [
+        bs.prepare(tuned.quantize(normal(rng, 32, 64), form))
+        for form in ("mxfp4", "mxfp4", "nvfp4")
+    ]
+    inputs = (whole[:6, :64], whole[6:, :64], whole[6:, 1:65], whole[::2, :64])
+    results = []
+    for _ in range(2):
+        for x, w in itertools.product(inputs, weights):
+            exact = oracle.real(x) @ oracle.real(w).T
+            q = bs.quantize(x, "nvfp4", global_scale="row")
+            results += [(bs.linear(x, w), exact), (bs.linear(x, w, alpha=2), 2 * exact)]
+            results += [(bs.linear(q, w), oracle.real(q) @ oracle.real(w).T)]
+            again = bs.linear(x, w, out_dtype="mxfp8")
+            np.testing.assert_allclose(oracle.real(again), exact, rtol=2**-4, atol=0.01)
+    for result, exact in results:
+        oracle.assert_rms_bound(result, exact)
+    for options in ({"exact": 0}, {"alpha": [1]}, {"activation": ["relu"]}):
+        with pytest.raises(bs.Error):
+            bs.linear(inputs[0], weights[0], **options)

@@ -67,6 +67,7 @@ class BLOCKSCALE_API Graph {
   TensorPtr pointwise(TensorPtr in0, PointwiseAttributes attributes);
   TensorPtr pointwise(TensorPtr in0, TensorPtr in1, PointwiseAttributes attributes);
   TensorPtr pointwise(TensorPtr in0, TensorPtr in1, TensorPtr in2, PointwiseAttributes attributes);
+  TensorPtr slice(TensorPtr x, SliceAttributes attributes);
 
   // Checks the graph, and fills in the types, dims and strides that are not set.
   Error validate();

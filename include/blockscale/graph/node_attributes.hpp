@@ -1,4 +1,4 @@
-// The settings of the four nodes. Setters chain; a tensor that is not set reads as null.
+// The settings of the nodes. Setters chain; a tensor that is not set reads as null.
 #pragma once
 
 #include <cstdint>
@@ -110,6 +110,17 @@ class PointwiseAttributes : public NodeAttributes<PointwiseAttributes> {
   BLOCKSCALE_ATTRIBUTE(std::optional<float>, elu_alpha);
   BLOCKSCALE_ATTRIBUTE(std::optional<float>, softplus_beta);
   BLOCKSCALE_ATTRIBUTE(std::optional<int64_t>, axis);
+};
+
+// y = x[start:end:step] along one axis. Two slices of a matmul's result are the sides of a gate.
+class SliceAttributes : public NodeAttributes<SliceAttributes> {
+  BLOCKSCALE_ATTRIBUTE(TensorPtr, x);
+  BLOCKSCALE_ATTRIBUTE(TensorPtr, y);
+  // If not set: the last axis, its extent, and 1.
+  BLOCKSCALE_ATTRIBUTE(std::optional<int64_t>, axis);
+  BLOCKSCALE_ATTRIBUTE(std::optional<int64_t>, end);
+  BLOCKSCALE_ATTRIBUTE(std::optional<int64_t>, step);
+  BLOCKSCALE_ATTRIBUTE(int64_t, start);
 };
 
 using Block_scale_dequantize_attributes = BlockScaleDequantizeAttributes;

@@ -27,6 +27,12 @@ void dequantize(const DequantizeProblem& problem, const Span& span) {
   store_span(problem.y, problem.shape, span, values);
 }
 
+void apply(const PointwiseOp& op, float* x, const float* y, int count) {
+  with_epilogue_function(op, [&](auto function) {
+    for (int i = 0; i < count; ++i) x[i] = function(x[i], y[i], 0.F);
+  });
+}
+
 void pointwise(const PointwiseProblem& problem, const Span& span) {
   HWY_ALIGN std::array<Floats, 3> in;
   for (size_t at = 0; at < in.size(); ++at) load_span(problem.in[at], problem.shape, span, in[at]);

@@ -35,6 +35,7 @@ Kernels make_kernels(std::string_view name, [[maybe_unused]] bool has_bf16) {
   Kernels kernels{name,
                   load_line,
                   store_line,
+                  apply,
                   dequantize,
                   quantize,
                   pointwise,

@@ -51,6 +51,8 @@ struct Kernels {
 
   void (*load)(const Line& line, int64_t first, int count, float* values);
   void (*store)(const Line& line, int64_t first, int count, const float* values);
+  // x = op(x, y), for an epilogue's modes.
+  void (*apply)(const PointwiseOp& op, float* x, const float* y, int count);
 
   // Spans have at most kSpanLength columns, or one block where that is longer.
   void (*dequantize)(const DequantizeProblem& problem, const Span& span);

@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "base/parallel.hpp"
 #include "blockscale/settings.hpp"
+#include "engines/cpu/epilogue.hpp"
 #include "engines/cpu/tiling.hpp"
 #include "problem/groups.hpp"
 #include "problem/widening.hpp"
@@ -40,27 +42,33 @@ class ThreadBuffer {
 thread_local ThreadBuffer<Word> packed_a;
 thread_local ThreadBuffer<Word> packed_b;
 thread_local ThreadBuffer<Word> staging;
-thread_local ThreadBuffer<float> tile_sums;
+thread_local std::array<ThreadBuffer<float>, 2> tile_sums;
 
-class TileTask {
+struct Tile {
+  int64_t batch;
+  int64_t first_row;
+  int rows;
+  int64_t first_column;
+  int columns;
+};
+
+// The FP32 sums of a tile, which its constructor computes.
+class TileSums {
  public:
-  TileTask(const MatmulProblem& problem, const Kernels& kernels, const Tiling& tiling,
-           int64_t batch, int64_t first_row, int64_t end_row, int64_t first_column)
+  TileSums(const MatmulProblem& problem, const Kernels& kernels, int block_words, const Tile& tile,
+           ThreadBuffer<float>& buffer)
       : problem_(problem),
         kernels_(kernels),
-        a_(matrix_at(problem.a, problem.shape, batch)),
-        b_(matrix_at(problem.b, problem.shape, batch)),
-        c_(matrix_at(problem.c, problem.shape, batch)),
-        bias_(matrix_at(problem.bias, problem.shape, batch).row(0)),
-        first_row_(first_row),
-        first_column_(first_column),
-        rows_(static_cast<int>(std::min<int64_t>(tiling.rows, end_row - first_row))),
-        columns_(static_cast<int>(std::min<int64_t>(tiling.columns, problem.n() - first_column))),
-        block_words_(tiling.words),
+        a_(matrix_at(problem.a, problem.shape, tile.batch)),
+        b_(matrix_at(problem.b, problem.shape, tile.batch)),
+        bias_(matrix_at(problem.bias, problem.shape, tile.batch).row(0)),
+        first_row_(tile.first_row),
+        first_column_(tile.first_column),
+        rows_(tile.rows),
+        columns_(tile.columns),
+        block_words_(block_words),
         sums_pitch_(round_up(columns_, kColumnStep) + kLineWords),
-        sums_(tile_sums.reserve(round_up(rows_, kRowPadding) * sums_pitch_)) {}
-
-  void run() {
+        sums_(buffer.reserve(round_up(rows_, kRowPadding) * sums_pitch_)) {
     const bool is_summed =
         (can_use_bf16(problem_, kernels_) && multiply(kernels_.bf16)) || multiply(kernels_.fp32);
     if (!is_summed) {
@@ -69,10 +77,9 @@ class TileTask {
       apply_late_globals();
     }
     if (problem_.bias.is_present()) add_bias();
-    for (int row = 0; row < rows_; ++row) {
-      kernels_.store(c_.row(first_row_ + row), first_column_, columns_, sums_ + row * sums_pitch_);
-    }
   }
+
+  float* row(int index) const { return sums_ + index * sums_pitch_; }
 
  private:
   bool has_late_globals() const {
@@ -229,7 +236,6 @@ class TileTask {
   const Kernels& kernels_;
   OperandMatrix a_;
   OperandMatrix b_;
-  Matrix c_;
   Line bias_;
   int64_t first_row_;
   int64_t first_column_;
@@ -239,6 +245,35 @@ class TileTask {
   int64_t sums_pitch_;
   float* sums_;
 };
+
+// With a gate, the tile's columns count both sides of its results.
+void run_tile(const MatmulProblem& problem, const Kernels& kernels, const Tiling& tiling,
+              int64_t batch, int64_t first_row, int64_t end_row, int64_t first_column) {
+  const Epilogue& epilogue = problem.epilogue;
+  Tile tile{batch, first_row, static_cast<int>(std::min<int64_t>(tiling.rows, end_row - first_row)),
+            first_column,
+            static_cast<int>(std::min<int64_t>(tiling.columns, problem.n() - first_column))};
+  const int64_t first = epilogue.results(first_column);
+  const auto count = static_cast<int>(epilogue.results(tile.columns));
+  std::optional<TileSums> second_half;
+  if (epilogue.pairs_halves()) {
+    tile.first_column = epilogue.sum_column(first, 1);
+    tile.columns = count;
+    second_half.emplace(problem, kernels, tiling.words, tile, tile_sums[1]);
+    tile.first_column = first;
+  }
+  const TileSums sums(problem, kernels, tiling.words, tile, tile_sums[0]);
+  std::array<float, kSpanLength> odd;
+  for (int row = 0; row < tile.rows; ++row) {
+    float* values = sums.row(row);
+    for (ptrdiff_t at = 0; epilogue.gate_step == 2 && at < count; ++at) {
+      odd[at] = values[2 * at + 1];
+      values[at] = values[2 * at];
+    }
+    finish_span(problem, kernels, {batch, first_row + row, first, count},
+                {values, second_half ? second_half->row(row) : odd.data()});
+  }
+}
 
 // Each group is tiled for its own rows, and the tasks of all groups share the threads.
 void run_groups(const MatmulProblem& problem, const Kernels& kernels) {
@@ -261,16 +296,16 @@ void run_groups(const MatmulProblem& problem, const Kernels& kernels) {
     const Tiling& tiling = tilings[group];
     const int64_t across = ceil_div(problem.n(), tiling.columns);
     task -= first_tasks[group];
-    TileTask(problem, kernels, tiling, group, bounds[group] + task / across * tiling.rows,
-             bounds[group + 1], task % across * tiling.columns)
-        .run();
+    run_tile(problem, kernels, tiling, group, bounds[group] + task / across * tiling.rows,
+             bounds[group + 1], task % across * tiling.columns);
   });
-  const std::array<float, kSpanLength> zeros{};
-  const Matrix c = matrix_at(problem.c, problem.shape, 0);
+  const int64_t results = problem.epilogue.results(problem.n());
   for (int64_t row = bounds.back(); row < problem.m(); ++row) {
-    for (int64_t first = 0; first < problem.n(); first += kSpanLength) {
-      const auto count = static_cast<int>(std::min<int64_t>(kSpanLength, problem.n() - first));
-      kernels.store(c.row(row), first, count, zeros.data());
+    for (int64_t first = 0; first < results; first += kSpanLength) {
+      std::array<std::array<float, kSpanLength>, 2> zeros{};
+      finish_span(problem, kernels,
+                  {0, row, first, std::min<int64_t>(kSpanLength, results - first)},
+                  {zeros[0].data(), zeros[1].data()});
     }
   }
 }
@@ -294,9 +329,8 @@ void run(const MatmulProblem& problem, const Kernels& kernels) {
   const int64_t down = ceil_div(problem.m(), tiling.rows);
   const int64_t across = ceil_div(problem.n(), tiling.columns);
   parallel_for(batches * down * across, [&](int64_t task) {
-    TileTask(problem, kernels, tiling, task / (down * across), task / across % down * tiling.rows,
-             problem.m(), task % across * tiling.columns)
-        .run();
+    run_tile(problem, kernels, tiling, task / (down * across), task / across % down * tiling.rows,
+             problem.m(), task % across * tiling.columns);
   });
 }
 

@@ -10,6 +10,7 @@
 #include "engines/cuda/fused/launchers.hpp"
 #include "engines/cuda/fused/route.hpp"
 #include "engines/cuda/route_choice.hpp"
+#include "engines/cuda/separate_epilogue.hpp"
 #include "engines/cuda/staged_output.hpp"
 #include "engines/cuda/widened_route.hpp"
 
@@ -40,7 +41,10 @@ Step general_step(const PointwiseProblem& p) {
   return kernel_step(p, &PointwiseProblem::out, kChunk, launch);
 }
 Step general_step(const MatmulProblem& p) {
-  return kernel_step(p, &MatmulProblem::c, 1, launch_general_matmul);
+  const auto bare = [](const MatmulProblem& sums) {
+    return kernel_step(sums, &MatmulProblem::c, 1, launch_general_matmul);
+  };
+  return p.epilogue.is_present() ? std::get<Step>(plan_with_separate_epilogue(p, bare)) : bare(p);
 }
 Step general_step(const GlobalScaleProblem& p) {
   return {"general", 0, [p](const Call& call) {
@@ -73,6 +77,7 @@ Answer plan_route(RouteKind route, const MatmulProblem& problem, const DeviceInf
     case RouteKind::kFused:
       return fused::plan(problem, device, uses_wgmma);
     case RouteKind::kFusedSwapped:
+      if (problem.epilogue.is_gated()) return Declined{"a gate pairs columns, not rows"};
       return fused::plan(with_operands_swapped(problem), device, uses_wgmma);
     default:
       return plan_widened(problem, device);
@@ -89,7 +94,12 @@ Step tuned_step(const MatmulProblem& problem, const Device& device) {
   const bool uses_wgmma = info.compute_capability == kHopper && setting != kPortable;
   std::string reason;
   for (const RouteEstimate& route : routes) {
-    Answer answer = plan_route(route.kind, problem, info, uses_wgmma);
+    const auto plan_it = [&](const MatmulProblem& each) {
+      return plan_route(route.kind, each, info, uses_wgmma);
+    };
+    Answer answer = plan_it(problem);
+    if (std::holds_alternative<Declined>(answer) && problem.epilogue.is_present())
+      answer = plan_with_separate_epilogue(problem, plan_it);
     if (Step* step = std::get_if<Step>(&answer)) return std::move(*step);
     reason = std::get<Declined>(answer).reason;
   }

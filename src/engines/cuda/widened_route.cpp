@@ -189,7 +189,8 @@ class WidenedRoute {
   // Tensor cores truncate as they add, so a long sum of like signs drifts by more than an FP16 or
   // FP32 result may. Those are summed in slices of K, which are added with rounding to nearest.
   int64_t slice_depth() const {
-    if (type_info(problem_.c.type).mantissa_bits < kBfloat16Bits) return problem_.k;
+    if (problem_.allows_fp8_sums || type_info(problem_.c.type).mantissa_bits < kBfloat16Bits)
+      return problem_.k;
     // Products of more bits lose more. On an H100 each of these depths drifts by about 6e-6.
     const int bits = a_.bits() + b_.bits();
     const int64_t depth = bits <= 8 ? 8192 : (bits <= 16 ? 2048 : 1024);
@@ -265,6 +266,7 @@ class WidenedRoute {
 
 Answer plan_widened(const MatmulProblem& problem, const DeviceInfo& device) {
   if (!lt::library().failure.empty()) return Declined{lt::library().failure};
+  if (problem.epilogue.is_present()) return Declined{"cuBLASLt runs no epilogue"};
   try {
     const auto route = std::make_shared<const WidenedRoute>(problem, device);
     return Step{route->widens() ? "widen to bf16, cuBLASLt" : "cuBLASLt", route->scratch_bytes(),

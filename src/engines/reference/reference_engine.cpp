@@ -94,16 +94,34 @@ float product_at(const MatmulProblem& p, const Index& at) {
   return static_cast<float>(sum);
 }
 
+// `has_sums` is off for a row that no group takes.
+void store_result(const MatmulProblem& p, const Index& at, bool has_sums) {
+  const auto pair_of = [&](bool has_two_sides, const auto& value_at) {
+    const auto side = [&](int which) {
+      return value_at(Index{at.batch, at.row,
+                            has_two_sides ? p.epilogue.sum_column(at.column, which) : at.column});
+    };
+    return std::array<SumPair, 1>{{{side(0), p.epilogue.is_gated() ? side(1) : 0}}};
+  };
+  auto sums = pair_of(true, [&](const Index& sum) { return has_sums ? product_at(p, sum) : 0; });
+  apply_epilogue(p.epilogue, sums, [&](const EpilogueStage& stage, auto& inputs) {
+    const View& operand = p.epilogue.operands.at(stage.input);
+    inputs = pair_of(stage.is_before_gate,
+                     [&](const Index& place) { return load(operand, p.shape, place); });
+  });
+  store(p.c, p.shape, at, sums[0][0]);
+}
+
 void run(const MatmulProblem& p) {
+  const Shape results = p.result_shape();
   if (!p.is_grouped()) {
-    for_each_index(p.shape, 1,
-                   [&](const Index& at) { store(p.c, p.shape, at, product_at(p, at)); });
+    for_each_index(results, 1, [&](const Index& at) { store_result(p, at, true); });
     return;
   }
   const std::vector<int64_t> bounds = checked_group_bounds(p);
-  for_each_index({2, {p.m(), p.n()}}, 1, [&](const Index& at) {
+  for_each_index({2, {results.rows(), results.columns()}}, 1, [&](const Index& at) {
     const int64_t group = std::ranges::upper_bound(bounds, at.row) - bounds.begin() - 1;
-    store(p.c, p.shape, at, at.row < bounds.back() ? product_at(p, {group, at.row, at.column}) : 0);
+    store_result(p, {group, at.row, at.column}, at.row < bounds.back());
   });
 }
 

@@ -6,11 +6,6 @@
 
 namespace blockscale::cuda::convert {
 
-template <class Use>
-BLOCKSCALE_DEVICE void with_value_type(DataType type, const Use& use) {
-  visit_type<DataType::BFLOAT16, DataType::HALF, DataType::FLOAT>(type, use);
-}
-
 template <bool kIsAlong, PatchSize kSize>
 class Patch {
  public:

@@ -15,7 +15,7 @@ struct Rows {
 struct TileRows {
   Tile tile;
   Rows tokens;
-  Rows weights;
+  Rows weights;  // Of the first half, if a gate pairs halves.
 
   BLOCKSCALE_DEVICE TileRows(const Product& p, int index) {
     const TilePlace place = p.schedule.place_of(index);
@@ -26,7 +26,9 @@ struct TileRows {
                   min(static_cast<int>(count) - first, most)};
     };
     tokens = rows(p.tokens, tile.token, p.shape.rows(), kParts * p.part_width);
-    weights = rows(p.weights, tile.weight, p.shape.columns(), kTileWeights);
+    const int halves = p.weight_rows.second_half == 0 ? 0 : 1;
+    weights =
+        rows(p.weights, tile.weight >> halves, p.shape.columns() >> halves, kTileWeights >> halves);
   }
 };
 
@@ -52,12 +54,18 @@ BLOCKSCALE_DEVICE void copy_stages(const Product& p, Shared<kWeightBits>& shared
       shared.empty[slot].wait(cursor.parity ^ 1);
       if (!is_chosen_lane()) continue;
       full.arrive_expecting(kBytes);
-      load_box(shared.weights[slot].data(), p.weight_map, stage * shared.kWeightRowBytes, weight,
-               full, read_once);
+      const int box_rows = p.weight_rows.box_rows();
+      const auto load_weights = [&](int place, int row) {
+        load_box(shared.weights[slot].data() + ptrdiff_t{place} * shared.kWeightRowBytes,
+                 p.weight_map, stage * shared.kWeightRowBytes, row, full, read_once);
+        load_bytes(&shared.notes[slot].shifts[place], p.weights.shifts(stage) + row, 4 * box_rows,
+                   full);
+      };
+      load_weights(0, weight);
+      if (box_rows < kTileWeights)
+        load_weights(kTileWeights / 2, weight + p.weight_rows.second_half);
       broadcast_box(&shared.tokens[slot][size_t{kPartTokens} * kStageDepth * block_in_cluster()],
                     p.token_map, stage * kStageDepth, token, full);
-      load_bytes(shared.notes[slot].shifts.data(), p.weights.shifts(stage) + weight,
-                 sizeof shared.notes[0].shifts, full);
     }
   }
 }
@@ -124,8 +132,9 @@ class ScoutRows {
       : is_tokens_(uniform(scout < kTokenScouts) != 0),
         side_(is_tokens_ ? p.tokens : p.weights),
         place_(scout % kTokenScouts * FourRows::kCount),
-        rows_(side_, is_tokens_ ? tile.tokens : tile.weights,
-              is_tokens_ ? token_at(place_, p.part_width) : place_) {}
+        rows_(side_, is_tokens_ ? tile.tokens : weights_at(p, tile.weights, place_),
+              is_tokens_ ? token_at(place_, p.part_width)
+                         : place_ & (p.weight_rows.box_rows() - 1)) {}
 
   BLOCKSCALE_DEVICE uint32_t marks() const { return rows_.marks(); }
   BLOCKSCALE_DEVICE uint32_t kept(int word) const { return rows_.kept(side_, word); }
@@ -190,6 +199,11 @@ class ScoutRows {
   BLOCKSCALE_DEVICE static int token_at(int place, int part_width) {
     return place % kPartTokens < part_width ? place / kPartTokens * part_width + place % kPartTokens
                                             : kTileTokens;
+  }
+
+  BLOCKSCALE_DEVICE static Rows weights_at(const Product& p, const Rows& first_half, int place) {
+    return {first_half.first + (place >= kTileWeights / 2 ? p.weight_rows.second_half : 0),
+            first_half.count};
   }
 
   // The scale byte under which a lifted code is its own value.

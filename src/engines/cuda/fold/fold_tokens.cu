@@ -52,8 +52,9 @@ BLOCKSCALE_DEVICE Keep judge(uint32_t totals, const WeightSummary& summary) {
              : Keep::kLossyBesideLoudWeights;
 }
 
-template <DataType kType>
-BLOCKSCALE_DEVICE Keep prove(const Row<kType>& row, int scale, const FoldedRows& weights) {
+template <DataType kType, bool kQuantizes>
+BLOCKSCALE_DEVICE Keep prove(const Row<kType, kQuantizes>& row, int scale,
+                             const FoldedRows& weights) {
   constexpr DataType kFolded = folded_type(kType);
   const WeightSummary& summary = *weights.summary();
   std::array<uint32_t, kFoldLevels + 2> counts{};
@@ -72,8 +73,8 @@ BLOCKSCALE_DEVICE Keep prove(const Row<kType>& row, int scale, const FoldedRows&
                                      : judge<kFolded, FP8_E4M3>(totals, summary);
 }
 
-template <DataType kType>
-BLOCKSCALE_DEVICE Choice choose(const Row<kType>& row, const Survey& survey,
+template <DataType kType, bool kQuantizes>
+BLOCKSCALE_DEVICE Choice choose(const Row<kType, kQuantizes>& row, const Survey& survey,
                                 const FoldedRows& weights) {
   int scale = min(survey.highest, survey.typical + kWindow);
   while (!survey.has_infinity) {
@@ -86,12 +87,12 @@ BLOCKSCALE_DEVICE Choice choose(const Row<kType>& row, const Survey& survey,
   return {survey.highest, Keep::kAll};
 }
 
-template <DataType kType>
-__global__ void __launch_bounds__(kMostRowThreads, 4)
+template <DataType kType, bool kQuantizes>
+__global__ void __launch_bounds__(kMostRowThreads, kQuantizes ? 2 : 4)
     fold_tokens(const __grid_constant__ RowJob source, const __grid_constant__ FoldedRows tokens,
                 const __grid_constant__ FoldedRows weights, uint32_t* flags, int flag_count) {
   constexpr DataType kFolded = folded_type(kType);
-  const Row<kType> row(source, tokens);
+  const Row<kType, kQuantizes> row(source, tokens);
   if (blockIdx.x == 0) {
     const auto count = static_cast<unsigned>(flag_count);
     for (unsigned at = threadIdx.x; at < count; at += blockDim.x) flags[at] = 0;
@@ -147,8 +148,11 @@ __global__ void __launch_bounds__(kMostRowThreads, 4)
 void launch_fold_tokens(const RowSource& source, const FoldedRows& tokens,
                         const FoldedRows& weights, uint32_t* flags, int flag_count,
                         cudaStream_t stream) {
-  launch_rows([]<DataType kType>(TypeTag<kType>) { return fold_tokens<kType>; }, stream, source,
-              tokens, weights, flags, flag_count);
+  launch_rows(
+      [&]<DataType kType>(TypeTag<kType>) {
+        return source.scale.is_present() ? fold_tokens<kType, false> : fold_tokens<kType, true>;
+      },
+      stream, source, tokens, weights, flags, flag_count);
 }
 
 }  // namespace blockscale::cuda::fold

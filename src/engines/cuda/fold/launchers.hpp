@@ -47,7 +47,9 @@ constexpr int kShiftToZero = 31;
 struct RowSource {
   Shape shape;  // The operand's own batches, rows and K.
   View data;
-  View scale;
+  View scale;  // Absent if `data` is plain, and is quantized to `element` on the way.
+  DataType element = data.type;
+  ScaleRule rule = ScaleRule::RCEIL;
 };
 
 // Copies codes from any layout into `dense`, which is laid out as a RowSource's data must be.
@@ -72,11 +74,26 @@ BLOCKSCALE_INLINE constexpr int store_tokens(int part_width) {
 }
 constexpr int kStoreWeights = 64;
 
+// Which of a tile's rows of weights a thread has. With a gate they are the two sides of a result.
+struct WeightRows {
+  int each_warp = 16;
+  int each_lane = 1;  // For every four lanes.
+  int second = 8;     // From its first row.
+  // If the sides are halves of b, so are a tile's rows, and the second half of b starts here.
+  int second_half = 0;
+
+  BLOCKSCALE_INLINE int box_rows() const {
+    return second_half == 0 ? kTileWeights : kTileWeights / 2;
+  }
+};
+
 struct Product {
   CUtensorMap token_map;
   CUtensorMap weight_map;
   CUtensorMap c_map;
   bool has_c_map;
+  bool has_epilogue;
+  WeightRows weight_rows;
   Shape shape;
   View c;
   FoldedRows tokens;
@@ -86,6 +103,7 @@ struct Product {
   float* handed_over;
   uint32_t* flags;
   Tally* tallies;  // One a thread block.
+  Epilogue epilogue;
 };
 
 // Readies the kernel for these element types and this width on the current device, and says how

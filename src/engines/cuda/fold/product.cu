@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engines/cuda/fold/epilogue.cuh"
 #include "engines/cuda/fold/feeders.cuh"
-#include "engines/cuda/fold/results.cuh"
 
 namespace blockscale::cuda::fold {
 namespace {
@@ -29,7 +29,7 @@ BLOCKSCALE_DEVICE void set_up(const Product& p, Shared<kWeightBits>& shared) {
 
 template <DataType kWeights, DataType kTokens, int kWidth, int kWeightBits>
 BLOCKSCALE_DEVICE void sum_tiles(const Product& p, Shared<kWeightBits>& shared) {
-  Summer<kWeights, kTokens, kWidth> summer(shared);
+  Summer<kWeights, kTokens, kWidth> summer(shared, p.weight_rows);
   for (bool is_final = false; !is_final;) {
     TileSums sums;
     summer.add_work(sums);
@@ -43,9 +43,13 @@ BLOCKSCALE_DEVICE void sum_tiles(const Product& p, Shared<kWeightBits>& shared) 
     for (auto cluster = static_cast<int>(uniform(ending.first_sharer)); cluster < cluster_index();
          ++cluster)
       take_over<kWidth>(p, cluster, sums);
-    const FinalFactors factors(summer.notes());
+    const FinalFactors factors(summer.notes(), p.weight_rows);
     summer.release();
-    store_results<kWidth>(p, shared, ending.tile, sums, factors);
+    if (p.has_epilogue) {
+      finish_tile<kWidth>(p, shared, ending.tile, sums, factors);
+    } else {
+      store_results<kWidth>(p, shared, ending.tile, sums, factors);
+    }
   }
   wait_for_stores<0>();
 }

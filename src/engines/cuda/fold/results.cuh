@@ -66,9 +66,10 @@ struct FinalFactors {
   std::array<TokenFactors<kPartTokens>, kParts> tokens;
   std::array<float, 2> weights;
 
-  BLOCKSCALE_DEVICE explicit FinalFactors(const Notes& notes) {
-    const uint16_t* factors = &notes.weight_factors[kFinalFactors][own_weight()];
-    weights = {float_of(uint32_t{factors[0]} << 16), float_of(uint32_t{factors[8]} << 16)};
+  BLOCKSCALE_DEVICE FinalFactors(const Notes& notes, const WeightRows& rows) {
+    const uint16_t* factors = &notes.weight_factors[kFinalFactors][own_weight(rows)];
+    weights = {float_of(uint32_t{factors[0]} << 16),
+               float_of(uint32_t{factors[rows.second]} << 16)};
 #pragma unroll
     for (int part = 0; part < kParts; ++part)
       tokens[part] = token_factors<kPartTokens>(notes, kFinalFactors, part * kPartTokens);
@@ -88,39 +89,68 @@ struct FinalFactors {
   }
 };
 
-// The sums lie transposed in the registers. They are turned on their way into shared memory.
+// The sums lie transposed in the registers, and are turned on their way into a box. This is where
+// the thread's lane points for the first 16 tokens.
+BLOCKSCALE_DEVICE uint32_t own_box_row() {
+  const uint32_t lane = threadIdx.x % 32;
+  return (lane / 16 * 8 + lane % 8) * 128 +
+         (((summing_warp() % 4 * 2 + lane / 8 % 2) ^ lane % 8) << 4);
+}
+
+// The warpgroup's box of this index in its tile goes to `corner` of c, after fill(its address).
+template <int kWeightBits, class Fill>
+BLOCKSCALE_DEVICE void send_box(const Product& p, Shared<kWeightBits>& shared, int box,
+                                const Tile& corner, const Fill& fill) {
+  constexpr int kBoxes = Shared<kWeightBits>::kBoxes;
+  const int warpgroup = summing_warp() / 4;
+  const bool is_leader = threadIdx.x % 128 == 0;
+  const void* buffer = &shared.results[warpgroup][box % kBoxes];
+  if (box == 0 || box >= kBoxes) {
+    if (is_leader) box == 0 ? wait_for_stores<0>() : wait_for_stores<kBoxes - 1>();
+    sync_warpgroup(warpgroup);
+  }
+  fill(shared_address(buffer));
+  publish_to_copy_engine();
+  sync_warpgroup(warpgroup);
+  if (!is_leader) return;
+  store_box(p.c_map, buffer, corner.weight, corner.token, corner.batch, evict_first_policy());
+  commit_stores();
+}
+
 template <int kWidth, int kWeightBits>
 BLOCKSCALE_DEVICE void store_by_map(const Product& p, Shared<kWeightBits>& shared, const Tile& tile,
                                     const TileSums& sums, const FinalFactors& factors) {
   constexpr int kStoreTokens = store_tokens(kWidth);
-  constexpr int kBoxes = Shared<kWeightBits>::kBoxes;
-  const int warpgroup = summing_warp() / 4;
-  const bool is_leader = threadIdx.x % 128 == 0;
-  const uint32_t lane = threadIdx.x % 32;
-  const uint32_t own_row = (lane / 16 * 8 + lane % 8) * 128 +
-                           (((summing_warp() % 4 * 2 + lane / 8 % 2) ^ lane % 8) << 4);
+  const uint32_t own_row = own_box_row();
 #pragma unroll
   for (int box = 0; box < kParts * kWidth / kStoreTokens; ++box) {
-    const void* buffer = &shared.results[warpgroup][box % kBoxes];
-    if (box == 0 || box >= kBoxes) {
-      if (is_leader) box == 0 ? wait_for_stores<0>() : wait_for_stores<kBoxes - 1>();
-      sync_warpgroup(warpgroup);
-    }
+    const Tile corner{tile.batch, tile.token + box * kStoreTokens,
+                      tile.weight + summing_warp() / 4 * kStoreWeights};
+    send_box(p, shared, box, corner, [&](uint32_t buffer) {
 #pragma unroll
-    for (int row = 0; row < kStoreTokens; row += 16) {
-      const int token = box * kStoreTokens + row;
-      const auto pair = [&](int at) {
-        return factors.result_pair(sums, token / kWidth, token % kWidth / 2 + at);
-      };
-      store_matrices_transposed(shared_address(buffer) + own_row + row * 128,
-                                {pair(0), pair(2), pair(4), pair(6)});
-    }
-    publish_to_copy_engine();
-    sync_warpgroup(warpgroup);
-    if (!is_leader) continue;
-    store_box(p.c_map, buffer, tile.weight + warpgroup * kStoreWeights,
-              tile.token + box * kStoreTokens, tile.batch, evict_first_policy());
-    commit_stores();
+      for (int row = 0; row < kStoreTokens; row += 16) {
+        const int token = box * kStoreTokens + row;
+        const auto pair = [&](int at) {
+          return factors.result_pair(sums, token / kWidth, token % kWidth / 2 + at);
+        };
+        store_matrices_transposed(buffer + own_row + row * 128,
+                                  {pair(0), pair(2), pair(4), pair(6)});
+      }
+    });
+  }
+}
+
+// Calls use.operator()<what c stores>(the conversion to it).
+template <class Use>
+BLOCKSCALE_DEVICE void with_result_type(DataType type, const Use& use) {
+  if (type == DataType::FLOAT) {
+    use.template operator()<float>([](float sum) { return sum; });
+  } else if (type == DataType::BFLOAT16) {
+    use.template operator()<__nv_bfloat16>([](float sum) { return __float2bfloat16_rn(sum); });
+  } else {
+    const auto kind = type == DataType::FP8_E5M2 ? __NV_E5M2 : __NV_E4M3;
+    use.template operator()<uint8_t>(
+        [&](float sum) { return __nv_cvt_float_to_fp8(sum, __NV_SATFINITE, kind); });
   }
 }
 
@@ -130,7 +160,7 @@ BLOCKSCALE_DEVICE void store_each(const Product& p, const Tile& tile, const Tile
                                   const FinalFactors& factors, const Convert& convert) {
   const Matrix c = matrix_at(p.c, p.shape, tile.batch);
   const int token = tile.token + static_cast<int>(threadIdx.x % 4) * 2;
-  const int weight = tile.weight + own_weight();
+  const int weight = tile.weight + own_weight({});
   const int tokens = static_cast<int>(p.shape.rows()) - token;
   const int weights = static_cast<int>(p.shape.columns()) - weight;
   Stored* row = reinterpret_cast<Stored*>(c.base) + c.origin + token * c.down.stride +
@@ -152,15 +182,9 @@ BLOCKSCALE_DEVICE void store_results(const Product& p, Shared<kWeightBits>& shar
                                      const FinalFactors& factors) {
   if (p.has_c_map) {
     store_by_map<kWidth>(p, shared, tile, sums, factors);
-  } else if (p.c.type == DataType::FLOAT) {
-    store_each<kWidth, float>(p, tile, sums, factors, [](float sum) { return sum; });
-  } else if (p.c.type == DataType::BFLOAT16) {
-    store_each<kWidth, __nv_bfloat16>(p, tile, sums, factors,
-                                      [](float sum) { return __float2bfloat16_rn(sum); });
   } else {
-    const auto kind = p.c.type == DataType::FP8_E5M2 ? __NV_E5M2 : __NV_E4M3;
-    store_each<kWidth, uint8_t>(p, tile, sums, factors, [&](float sum) {
-      return __nv_cvt_float_to_fp8(sum, __NV_SATFINITE, kind);
+    with_result_type(p.c.type, [&]<class Stored>(const auto& convert) {
+      store_each<kWidth, Stored>(p, tile, sums, factors, convert);
     });
   }
 }

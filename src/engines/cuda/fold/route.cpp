@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "base/failure.hpp"
+#include "engines/cuda/aligned_rows.hpp"
 #include "engines/cuda/cuda_engine.hpp"
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/fold/proof.hpp"
@@ -56,7 +57,8 @@ class Side {
     spare_rows_ = round_up(shape_.rows(), tile_rows) - shape_.rows();
     codes_offset_ = scratch.reserve((rows_ + spare_rows_) * problem.k * bits_ / 8);
     table_offset_ = scratch.reserve(folded_.layout.bytes);
-    if (is_row_source(data)) return;
+    quantizes_ = !is_weights && can_quantize_input(problem);
+    if (quantizes_ || is_row_source(data)) return;
 
     dense_ = first_row;
     dense_.type = data.type;
@@ -70,6 +72,7 @@ class Side {
   }
 
   bool is_prepared() const { return is_prepared_; }
+  bool quantizes() const { return quantizes_; }
 
   FoldedRows bind(const Operand& operand, const View& table, uint8_t* scratch) const {
     FoldedRows folded = folded_;
@@ -79,7 +82,9 @@ class Side {
   }
 
   // Enqueues the repacking, if any.
-  RowSource source(const Operand& operand, uint8_t* scratch, cudaStream_t stream) const {
+  RowSource source(const Operand& operand, const OperandSource& plain, uint8_t* scratch,
+                   cudaStream_t stream) const {
+    if (quantizes_) return {shape_, plain.values, {}, operand.data.type, plain.rule};
     if (!dense_.is_present()) return {shape_, operand.data, operand.scale};
     View dense = dense_;
     dense.base = scratch + dense_offset_;
@@ -126,6 +131,7 @@ class Side {
   Shape shape_;
   int bits_ = 8;  // Of the codes that the product reads.
   bool is_prepared_ = false;
+  bool quantizes_ = false;
   int64_t rows_ = 0;
   int64_t spare_rows_ = 0;
   FoldedRows folded_;
@@ -145,6 +151,12 @@ bool suits_copy_engine(const View& c, const Shape& shape) {
          shape.columns() % 8 == 0 && c.alignment >= kAlignment;
 }
 
+WeightRows weight_rows_of(const Epilogue& epilogue) {
+  if (!epilogue.is_gated()) return {};
+  if (!epilogue.pairs_halves()) return {16, 2, 1};
+  return {8, 1, kTileWeights / 2, static_cast<int>(epilogue.gate_distance)};
+}
+
 class Route {
  public:
   Route(const MatmulProblem& problem, const Tiling& tiling)
@@ -159,13 +171,18 @@ class Route {
 
   int64_t scratch_bytes() const { return scratch_.size(); }
   int thread_blocks() const { return schedule_.clusters * kClusterSize; }
+  bool quantizes_input() const { return tokens_.quantizes(); }
   bool has_prepared_weights() const { return weights_.is_prepared(); }
 
   void run(const Call& call) const {
     auto* stream = static_cast<cudaStream_t>(call.stream);
     const MatmulProblem problem = bind_buffers(problem_, call.buffers);
     const Shape& shape = problem.shape;
-    Product product{.has_c_map = suits_copy_engine(problem.c, shape),
+    const Epilogue& epilogue = problem.epilogue;
+    Product product{.has_c_map = suits_copy_engine(problem.c, problem.result_shape()) &&
+                                 (!epilogue.is_gated() || store_tokens(part_width_) == 32),
+                    .has_epilogue = epilogue.is_present(),
+                    .weight_rows = weight_rows_of(epilogue),
                     .shape = shape,
                     .c = problem.c,
                     .tokens = tokens_.bind(problem.a, {}, call.scratch),
@@ -174,19 +191,21 @@ class Route {
                     .schedule = schedule_,
                     .handed_over = reinterpret_cast<float*>(call.scratch + handed_over_offset_),
                     .flags = reinterpret_cast<uint32_t*>(call.scratch + flags_offset_),
-                    .tallies = call.tallies};
+                    .tallies = call.tallies,
+                    .epilogue = epilogue};
     if (!weights_.is_prepared())
-      launch_fold_weights(weights_.source(problem.b, call.scratch, stream), product.weights,
+      launch_fold_weights(weights_.source(problem.b, {}, call.scratch, stream), product.weights,
                           stream);
-    launch_fold_tokens(tokens_.source(problem.a, call.scratch, stream), product.tokens,
-                       product.weights, product.flags, kSummingWarps * sharing_blocks_, stream);
+    launch_fold_tokens(tokens_.source(problem.a, problem.a_source, call.scratch, stream),
+                       product.tokens, product.weights, product.flags,
+                       kSummingWarps * sharing_blocks_, stream);
 
     product.token_map = tokens_.map(product.tokens, part_width_);
-    product.weight_map = weights_.map(product.weights, kTileWeights);
+    product.weight_map = weights_.map(product.weights, product.weight_rows.box_rows());
     if (product.has_c_map) {
       product.c_map = make_tensor_map(
           problem.c.base, 2,
-          {{problem.n(), 1, kStoreWeights},
+          {{epilogue.results(problem.n()), 1, static_cast<int>(epilogue.results(kStoreWeights))},
            {problem.m(), problem.c.stride[shape.rank - 2], store_tokens(part_width_)},
            {shape.batches(), problem.c.stride[0], 1}});
     }
@@ -212,6 +231,11 @@ std::string why_not(const MatmulProblem& problem, const DeviceInfo& device) {
       problem.k % kFoldBlock != 0) {
     return "the fold needs MXFP8, MXFP6 or MXFP4 on both sides, in whole blocks along K";
   }
+  // The product reads what the fold recorded of weights from multiples of four rows.
+  const Epilogue& epilogue = problem.epilogue;
+  if (epilogue.is_present() &&
+      (problem.shape.rank > 3 || (epilogue.pairs_halves() && epilogue.gate_distance % 4 != 0)))
+    return "the fold's epilogue needs one batch axis at most, and halves of whole fours";
   return can_count(problem) ? "" : "the problem is too large for the fold";
 }
 
@@ -227,7 +251,7 @@ Answer plan(const MatmulProblem& problem, const DeviceInfo& device) {
   const auto route = std::make_shared<const Route>(problem, tiling);
   return Step{route->has_prepared_weights() ? "fold to fp8, prepared weights" : "fold to fp8",
               route->scratch_bytes(), [route](const Call& call) { route->run(call); },
-              route->thread_blocks()};
+              route->thread_blocks(), route->quantizes_input()};
 }
 
 }  // namespace fold

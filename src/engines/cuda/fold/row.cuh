@@ -7,6 +7,7 @@
 #include "engines/cuda/fold/fp8.cuh"
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/fold/proof.hpp"
+#include "engines/cuda/kernels/block_codes.cuh"
 
 namespace blockscale::cuda::fold {
 
@@ -91,7 +92,7 @@ struct Survey {
   bool has_infinity;  // Which the fold's conversions would saturate.
 };
 
-template <DataType kType>
+template <DataType kType, bool kQuantizes = false>
 class Row {
  public:
   static constexpr DataType kFolded = folded_type(kType);
@@ -111,10 +112,11 @@ class Row {
       index_ = static_cast<uint32_t>(batch_origin(folded.first_row, source.shape, batch));
     }
     index_ += row;
-    data_ =
-        source.data.base + first_byte(data_origin + row * source.data_pitch, type_info(kType).bits);
+    data_ = source.data.base + first_byte(data_origin + row * source.data_pitch,
+                                          kQuantizes ? value_bits() : type_info(kType).bits);
     scales_ += (source.rows_a_scale == 1 ? row : row / source.rows_a_scale) * source.scale_pitch;
     follow_previous_kernel();
+    if (kQuantizes && number_of(1) < folded.blocks) prefetch_to_l2(values_at(number_of(1)));
     // All loads go out before the first use.
     std::array<Packed<kType>, kHeldBlocks> packed;
 #pragma unroll
@@ -236,8 +238,22 @@ class Row {
     return static_cast<int>(at * blockDim.x + threadIdx.x);
   }
 
+  BLOCKSCALE_DEVICE int value_bits() const {
+    return source_.data.type == DataType::FLOAT ? 32 : 16;
+  }
+  BLOCKSCALE_DEVICE const uint8_t* values_at(int number) const {
+    return data_ + int64_t{number} * (kFoldBlock / 8 * value_bits());
+  }
+
   BLOCKSCALE_DEVICE Packed<kType> fetch(int number) const {
     if (number >= folded_.blocks) return {};
+    if constexpr (kQuantizes) {
+      auto values = load_values<kFoldBlock>(source_.data.type, values_at(number), 0);
+      const uint32_t amax = largest_magnitude(values);
+      const BlockScale scale = power_of_two_scale(type_info(kType), source_.rule, amax);
+      apply_scale(scale, amax, values);
+      return {{pack_codes<kType>(values).units}, static_cast<int>(scale.code)};
+    }
     const uint32_t place = source_.blocks_a_scale == 1 ? number : number / source_.blocks_a_scale;
     return {*reinterpret_cast<const Packed<kType>::Codes*>(source(number)),
             scales_[place * source_.scale_step]};
@@ -268,7 +284,7 @@ void launch_rows(const KernelFor& kernel_for, cudaStream_t stream, const RowSour
   const auto threads = static_cast<int>(std::min<int64_t>(32 * warps, kMostRowThreads));
   using enum DataType;
   visit_type<FP8_E4M3, FP8_E5M2, FP6_E2M3, FP6_E3M2, FP4_E2M1>(
-      source.data.type, [&]<DataType kType>() {
+      source.element, [&]<DataType kType>() {
         launch_overlapped(kernel_for(TypeTag<kType>()),
                           source.shape.batches() * source.shape.rows(), threads, 0, stream,
                           RowJob{source}, arguments...);

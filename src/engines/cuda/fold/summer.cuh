@@ -7,12 +7,12 @@
 namespace blockscale::cuda::fold {
 
 // A product's sums must fit in the registers beside the tile's, so a stage is multiplied part by
-// part. A thread has two weights, 8 rows apart, and two of every 8 tokens.
+// part. A thread has two weights, and two of every 8 tokens.
 using TileSums = std::array<Sums, kParts>;
 
 BLOCKSCALE_DEVICE int summing_warp() { return static_cast<int>(threadIdx.x / 32); }
-BLOCKSCALE_DEVICE int own_weight() {
-  return summing_warp() * 16 + static_cast<int>(threadIdx.x % 32 / 4);
+BLOCKSCALE_DEVICE int own_weight(const WeightRows& rows) {
+  return summing_warp() * rows.each_warp + static_cast<int>(threadIdx.x % 32 / 4) * rows.each_lane;
 }
 
 // The factors of a thread's share of kTokens tokens from `first`, in pairs.
@@ -87,9 +87,12 @@ class Summer {
   };
 
  public:
-  BLOCKSCALE_DEVICE explicit Summer(Memory& shared)
-      : shared_(shared), first_tokens_(uniform((shared_address(&shared.tokens) & 0x3ffff) / 16)) {
-    const uint32_t row = summing_warp() * 16 + threadIdx.x % 16;
+  BLOCKSCALE_DEVICE Summer(Memory& shared, const WeightRows& rows)
+      : shared_(shared),
+        rows_(rows),
+        first_tokens_(uniform((shared_address(&shared.tokens) & 0x3ffff) / 16)) {
+    const uint32_t row = summing_warp() * rows.each_warp + threadIdx.x % 8 * rows.each_lane +
+                         threadIdx.x / 8 % 2 * rows.second;
     const uint32_t swizzle = kIsFp4 ? row / 2 % 4 : row % 8;
     weight_offset_ = row * Memory::kWeightRowBytes + ((threadIdx.x / 16 % 2 ^ swizzle) << 4);
   }
@@ -129,7 +132,7 @@ class Summer {
   BLOCKSCALE_DEVICE Stored load(const Cursor& stage, int weight) const {
     const auto& notes = shared_.notes[stage.slot];
     Stored stored;
-    stored.shifts = {notes.shifts[weight], notes.shifts[weight + 8]};
+    stored.shifts = {notes.shifts[weight], notes.shifts[weight + rows_.second]};
     const uint32_t control = notes.control;
     if constexpr (kIsFp4) stored.fp4_codes = {load_codes(stage, 0), load_codes(stage, 1)};
     // Rows past the matrix have any bytes for shifts, which must not reach the control bits.
@@ -208,7 +211,7 @@ class Summer {
   BLOCKSCALE_DEVICE uint32_t add_folded_stages(TileSums& sums) {
     Sums product{};
     // Through a shuffle, so that it is kept rather than worked out again at each stage.
-    const int weight = __shfl_xor_sync(kWholeWarp, own_weight(), 1);
+    const int weight = __shfl_xor_sync(kWholeWarp, own_weight(rows_), 1);
     const Stored first = load(cursor_, weight);
     uint32_t control = first.control;
     // Starts with a stage's first part running, and goes on to that point of the next if it may.
@@ -272,8 +275,8 @@ class Summer {
   }
 
   BLOCKSCALE_DEVICE std::array<int, 2> weight_exponents(int step) const {
-    const uint16_t* exponents = &notes().weight_factors[step][own_weight()];
-    return {static_cast<int16_t>(exponents[0]), static_cast<int16_t>(exponents[8])};
+    const uint16_t* exponents = &notes().weight_factors[step][own_weight(rows_)];
+    return {static_cast<int16_t>(exponents[0]), static_cast<int16_t>(exponents[rows_.second])};
   }
 
   // Each block's products, unshifted, times the factors of both sides. Scaling is most of the work,
@@ -354,6 +357,7 @@ class Summer {
   }
 
   Memory& shared_;
+  const WeightRows& rows_;
   Cursor cursor_;
   uint32_t first_tokens_;
   uint32_t weight_offset_;

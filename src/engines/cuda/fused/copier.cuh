@@ -55,7 +55,7 @@ class Copier {
     if constexpr (kHasCopyEngine) {
       constexpr int kBoxRows = kFlavour == Flavour::kThin ? kStripWeights : kRows;
       constexpr int kBoxBytes = kBoxRows * Layout::kRowBytes;
-      const auto weight_row = uniform_field(source.weight_row) + first_weight<kFlavour>();
+      const auto weight_row = uniform_field(source.weight_row);
       const auto token_row = uniform_field(source.token_row);
       const int boxes = kBoxRows == kRows ? 1 : (source.place.weights + kBoxRows - 1) / kBoxRows;
       if (!is_chosen_lane()) return;
@@ -65,10 +65,10 @@ class Copier {
 #pragma unroll
       for (int box = 0; box < kRows / kBoxRows; ++box) {
         if (box == boxes) break;
-        load_box(to + box * kBoxBytes, p_.weight_map, stage * kStageStep,
-                 weight_row + box * kBoxRows, full,
-                 kFlavour == Flavour::kThin || p_.reads_weights_once ? evict_first_policy()
-                                                                     : ordinary_policy());
+        load_weight_box(p_, to + box * kBoxBytes, stage * kStageStep, weight_row,
+                        first_weight<kFlavour>() + box * kBoxRows, full,
+                        kFlavour == Flavour::kThin || p_.reads_weights_once ? evict_first_policy()
+                                                                            : ordinary_policy());
       }
       to += Layout::kTokens;
       if constexpr (kFlavour == Flavour::kPaired) {
@@ -86,15 +86,16 @@ class Copier {
 
   // A row has kPieces pieces of 16 bytes, and a thread copies the same one of several rows. Bytes
   // past K become zero, and rows past the tile keep what they held.
-  template <int kPieces, class Place>
+  template <int kPieces, class RowOf, class Place>
   BLOCKSCALE_DEVICE static void copy_pieces(const uint8_t* from, int64_t pitch, int rows, int bytes,
-                                            const Place& place_of) {
+                                            const RowOf& row_of, const Place& place_of) {
     const int byte = thread() % kPieces * 16;
     const int count = __vimin_s32_relu(bytes - byte, 16);
     int row = thread() / kPieces;
-    from += row * pitch + byte;
+    from += row_of(row) * pitch + byte;
+    const int64_t step = row_of(kThreads / kPieces) * pitch;
 #pragma unroll 4
-    for (; row < rows; row += kThreads / kPieces, from += kThreads / kPieces * pitch)
+    for (; row < rows; row += kThreads / kPieces, from += step)
       copy_async<16>(place_of(row, byte), from, count);
   }
 
@@ -102,10 +103,12 @@ class Copier {
     copy_pieces<Layout::kRowBytes / 16>(
         p_.problem.b.data.base + source.weight_byte + stage * kStageStep, p_.weight_pitch,
         source.place.weights, min(p_.row_bytes - stage * kStageStep, kStageStep),
+        [&](int row) { return row_of_weight(p_, row); },
         [&](int row, int byte) { return to + Layout::weight_offset(row, byte); });
     copy_pieces<kStageDepth / 8>(
         p_.tokens.rows.base + 2 * (source.token_element + stage * kStageDepth), 2 * p_.tokens.pitch,
         source.place.tokens, 2 * (static_cast<int>(p_.problem.k) - stage * kStageDepth),
+        [](int row) { return row; },
         [&](int row, int byte) {
           return to + Layout::kTokens + byte / 128 * p_.tiling.tokens * 128 +
                  token_offset(row, byte % 128);
@@ -139,7 +142,7 @@ class Copier {
     if (global.base == nullptr) return;
 #pragma unroll 1
     for (int row = thread(); row < kRows; row += kThreads) {
-      const int weight = clamped_weight(source.place, first_weight<kFlavour>() + row);
+      const int weight = clamped_row(p_, source.place, first_weight<kFlavour>() + row);
       copy_async<4>(to + Layout::kGlobalScale + row * kScaleRowBytes,
                     source.global_scales + weight * global.stride[p_.problem.shape.rank - 2], 4);
     }

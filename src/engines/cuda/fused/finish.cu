@@ -1,6 +1,7 @@
 // The kernel after the product. It adds the shares of split tiles in a fixed order, recomputes
 // their suspects, and zeroes the rows that no group has.
 #include "engines/cuda/fused/recompute.cuh"
+#include "engines/cuda/fused/results.cuh"
 
 namespace blockscale::cuda::fused {
 namespace {
@@ -97,6 +98,28 @@ class Adder {
   float4 bias_{};
 };
 
+// The same with an epilogue, where a thread has two weights.
+BLOCKSCALE_DEVICE void finish_part(const Product& p, const Schedule& schedule, const Part& part) {
+  constexpr int kAcross = kTileWeights / 2;
+  const auto weight = static_cast<int>(threadIdx.x % kAcross * 2);
+  const int token = part.first_token + static_cast<int>(threadIdx.x / kAcross) * part.token_step;
+  const SumPair bias = biases_of(p, part.place, weight);
+  const auto* first =
+      reinterpret_cast<const float2*>(partial_sums_of(p, schedule, part.first_share) + weight) +
+      token * kAcross;
+  wait_for_previous_kernel();
+  if (part.shares <= 1) return;
+  uint32_t suspects = 0;
+#pragma unroll 4
+  for (int share = 0; share < part.shares; ++share)
+    suspects |= p.suspects[part.first_share + share][weight / kStripWeights];
+  finish_shares(p, unless_suspect(spot_of(p, part.place, weight, token), suspects, weight),
+                part.token_step * (block_threads() / kAcross), part.shares, bias,
+                [&](int share, int row) {
+                  return __ldcg(first + (share * p.tiling.tokens + row) * kAcross);
+                });
+}
+
 // The thread blocks take the tiles of the last round in turn.
 BLOCKSCALE_DEVICE Part own_part(const TileMap& map, const Schedule& schedule) {
   if (schedule.sharers == 0) return {};
@@ -130,18 +153,16 @@ BLOCKSCALE_DEVICE void zero_rows(const Product& p, int first_row) {
 #pragma unroll 1
   for (auto row = static_cast<int>(first_row + blockIdx.x); row < p.problem.m();
        row += static_cast<int>(gridDim.x)) {
-    const Destination to = Destination::in_c(p, {.token = row});
-    to.with_type([&](auto* first) {
+    const Place place{.token = row, .tokens = 1, .weights = p.tiling.weights};
 #pragma unroll 1
-      for (auto weight = static_cast<int>(2 * threadIdx.x); weight < p.tiling.weights;
-           weight += 2 * block_threads())
-        to.store(first + weight * to.step, p.tiling.weights - weight, 0, 0);
-    });
+    for (auto weight = static_cast<int>(2 * threadIdx.x); weight < place.weights;
+         weight += 2 * block_threads())
+      finish_pair(p, spot_of(p, place, weight, 0), {});
   }
 }
 
 // It starts once the product has waited for all earlier kernels, so all inputs are final, and
-// nothing else uses c.
+// nothing else uses c. Item is c's type, or void with an epilogue.
 template <class Item>
 __global__ void __maxnreg__(112) finish(const __grid_constant__ Product p) {
   extern __shared__ __align__(8) uint8_t table[];  // NOLINT(modernize-avoid-c-arrays)
@@ -152,15 +173,22 @@ __global__ void __maxnreg__(112) finish(const __grid_constant__ Product p) {
   __syncthreads();
   const Schedule schedule = map.schedule();
   const Part part = own_part(map, schedule);
-  Adder<Item> adder(p, schedule, part);
-  const bool has_word =
-      part.shares > 1 && static_cast<int>(threadIdx.x) < part.shares * kSuspectWords;
   if (p.problem.is_grouped()) zero_rows(p, map.first_spare_row());
-  wait_for_previous_kernel();
   // A word a thread, which is not looked at until the sums are on their way.
-  const uint32_t suspects =
-      has_word ? reinterpret_cast<const uint32_t*>(p.suspects + part.first_share)[threadIdx.x] : 0;
-  adder.run();
+  uint32_t suspects = 0;
+  const auto load_suspects = [&] {
+    if (part.shares > 1 && static_cast<int>(threadIdx.x) < part.shares * kSuspectWords)
+      suspects = reinterpret_cast<const uint32_t*>(p.suspects + part.first_share)[threadIdx.x];
+  };
+  if constexpr (std::is_void_v<Item>) {
+    finish_part(p, schedule, part);
+    load_suspects();
+  } else {
+    Adder<Item> adder(p, schedule, part);
+    wait_for_previous_kernel();
+    load_suspects();
+    adder.run();
+  }
   if (__syncthreads_or(static_cast<int>(suspects)) != 0) recompute_own_part(p, table);
 }
 
@@ -177,6 +205,7 @@ bool prepare_kernels(ProductKernel product, int shared_bytes) {
   prefer_shared_memory(product);
   for (const DataType type : {DataType::FLOAT, DataType::HALF, DataType::BFLOAT16})
     prefer_shared_memory(finish_for(type));
+  prefer_shared_memory(finish<void>);
   return can_overlap(finish<float>);
 }
 
@@ -193,7 +222,7 @@ void launch_product(ProductKernel kernel, const Product& p, const Queue& queue) 
   const size_t table_bytes =
       group_table_bytes(p.problem.is_grouped() ? p.problem.shape.batches() : 0);
   Launch{queue.stream, queue.overlaps, p.finish_blocks, p.finish_threads, table_bytes}(
-      finish_for(p.problem.c.type), p);
+      p.has_epilogue ? finish<void> : finish_for(p.problem.c.type), p);
 }
 
 }  // namespace blockscale::cuda::fused

@@ -21,7 +21,10 @@ struct Tokens {
   // If the rows are a copy, they are dense. Each then has a flag for each of its pieces, set where
   // BF16 could not hold a value, and may have a factor for its sums.
   int pieces = 0;
-  DataType element = DataType::NOT_SET;  // Set if the source is an MX format in aligned rows.
+  // Set if the source is an MX format in aligned rows, or plain rows that are quantized to one.
+  DataType element = DataType::NOT_SET;
+  bool quantizes = false;
+  ScaleRule rule = ScaleRule::RCEIL;
   uint8_t* unfit = nullptr;
   float* late_globals = nullptr;
 };
@@ -46,6 +49,10 @@ struct Product {
   bool has_maps;
   bool has_skewed_scales;  // Some row's scales for a stage are not aligned to their size.
   bool reads_weights_once;
+  bool has_epilogue;
+  bool is_gated;
+  // Tiles count a gate's two sides as neighbours. If they are halves of b, the second starts here.
+  int second_half;
   Tiling tiling;
   Schedule schedule;  // Without groups.
   int clusters;       // That have work.
@@ -98,7 +105,7 @@ ProductKernel portable_product(const KernelTypes& types, Flavour flavour);
 
 // Readies all of the route's kernels on the current device, and says whether they may overlap.
 bool prepare_kernels(ProductKernel product, int shared_bytes);
-void prepare_token_copy(DataType element);
+void prepare_token_copy(const Tokens& tokens);
 
 struct Queue {
   cudaStream_t stream;

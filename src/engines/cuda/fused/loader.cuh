@@ -71,6 +71,7 @@ class Loader {
     job.is_short = end * kStageDepth - kStageDepth / 2 >= p_.problem.k;
     job.adds = done > 0;
     const bool is_whole = work.end - work.begin == schedule.stages;
+    job.is_whole = is_whole;
     job.takes_bias = is_whole && done == 0 && p_.problem.bias.is_present();
     job.share = share_index(schedule, work.tile, block);
     const Place place = map_.place_of(work.tile);

@@ -9,8 +9,9 @@ namespace blockscale::cuda::fused {
 // Consecutive stages of one tile.
 struct Job : Source {
   int first_stage;
-  int stages;  // 0 ends the kernel.
-  bool ends_work;
+  int stages;         // 0 ends the kernel.
+  bool is_whole : 1;  // No other cluster shares its tile.
+  bool ends_work : 1;
   bool is_short;  // The second half of its last stage lies past K.
   bool adds;      // To what the job before it stored.
   bool takes_bias;

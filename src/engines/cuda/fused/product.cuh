@@ -72,6 +72,7 @@ class Summer {
   BLOCKSCALE_DEVICE uint32_t sum_job(const Job& job, int stages) {
     const auto tokens = static_cast<int>(uniform(job.place.tokens));
     const bool is_unfit = p_.tokens.pieces > 0 && has_unfit_tokens(p_, job);
+    prefetch_operands(p_, job.place, strip());
     const OwnScales scales(p_, job, first_row());
     OwnWeights weights(p_, first_row());
     Sums sums{};
@@ -81,12 +82,18 @@ class Summer {
     release();
 
     const Results<kFlavour> results(sums, tokens);
-    const uint32_t rows = weights.suspects() | results.template tiny_rows<kWide>();
+    const uint32_t suspects =
+        uniform(strip_suspects(weights.suspects() | results.template tiny_rows<kWide>(), is_unfit,
+                               job.place.weights - strip() * kStripWeights));
     results.template apply_late_globals<kWide>(p_, job);
     const int weight = first_weight<kFlavour>() + first_row();
-    results.store(job.destination, weight, job.place.weights - weight, units,
-                  job.takes_bias ? biases_of(p_, job.place, weight) : BothRows{}, job.adds);
-    return uniform(strip_suspects(rows, is_unfit, job.place.weights - strip() * kStripWeights));
+    const BothRows bias = job.takes_bias ? biases_of(p_, job.place, weight) : BothRows{};
+    if (p_.has_epilogue && uniform(job.is_whole) != 0) {
+      results.finish(p_, job.place, weight, suspects, units, bias);
+    } else {
+      results.store(job.destination, weight, job.place.weights - weight, units, bias, job.adds);
+    }
+    return suspects;
   }
 
   BLOCKSCALE_DEVICE void release() {

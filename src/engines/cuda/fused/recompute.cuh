@@ -2,6 +2,7 @@
 // again.
 #pragma once
 
+#include "engines/cuda/fused/epilogue.cuh"
 #include "engines/cuda/fused/stage.cuh"
 #include "engines/cuda/kernels/chunk.cuh"
 
@@ -50,26 +51,27 @@ BLOCKSCALE_DEVICE double exact_sum(const MatmulProblem& p, int batch, int token,
   return sum;
 }
 
-// In FP64, for every `token_step`-th token. Not inlined, so that it costs the usual path no
-// registers.
+// In FP64, each with its neighbour, for every `token_step`-th token. Not inlined, so that it costs
+// the usual path no registers.
 inline __device__ __noinline__ void recompute_strip(const Product& p, Place place, int strip,
                                                     uint32_t suspects, int first_token,
                                                     int token_step) {
-  const Destination to = Destination::in_c(p, place);
   __syncwarp();
-  for (; suspects != 0; suspects &= suspects - 1) {
-    const int weight = strip * kStripWeights + __ffs(static_cast<int>(suspects)) - 1;
+  for (suspects = (suspects | suspects >> 1) & 0x5555; suspects != 0; suspects &= suspects - 1) {
+    const int first = strip * kStripWeights + __ffs(static_cast<int>(suspects)) - 1;
     for (int token = first_token; token < place.tokens; token += token_step) {
-      const double sum =
-          exact_sum(p.problem, place.batch, place.token + token, place.weight + weight) +
-          bias_of(p, place, weight);
-      to.with_type([&](auto* first) {
-        to.store(first + token * to.pitch + weight * to.step, threadIdx.x % 32 == 0 ? 1 : 0,
-                 static_cast<float>(sum), 0);
-      });
+      SumPair sums{};
+#pragma unroll 1
+      for (int side = 1; side >= 0; --side) {
+        const int weight = min(first + side, place.weights - 1);
+        const double sum = exact_sum(p.problem, place.batch, place.token + token,
+                                     row_of_weight(p, place.weight + weight));
+        sums = {static_cast<float>(sum + bias_of(p, place, weight)), sums[0]};
+      }
+      if (lane_index() == 0) finish_pair(p, spot_of(p, place, first, token), sums);
+      __syncwarp();
     }
   }
-  __syncwarp();
 }
 
 }  // namespace blockscale::cuda::fused

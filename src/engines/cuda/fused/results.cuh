@@ -2,6 +2,7 @@
 // two of every 8 tokens.
 #pragma once
 
+#include "engines/cuda/fused/epilogue.cuh"
 #include "engines/cuda/fused/stage.cuh"
 
 namespace blockscale::cuda::fused {
@@ -78,6 +79,28 @@ class Results {
         if (count > 1) store_global(at + to.step, Item(fmaf(y, units[1], bias[1])));
       });
     });
+  }
+
+  // Through the epilogue, a few tokens at a time. The thread's weights are `weight` and the next.
+  BLOCKSCALE_DEVICE void finish(const Product& p, const Place& place, int weight, uint32_t suspects,
+                                const BothRows& units, const BothRows& bias) const {
+    constexpr int kTokens = kFlavour == Flavour::kPaired ? 32 : 16;  // As registers allow.
+    Spot spot = unless_suspect(spot_of(p, place, weight, own_token()), suspects, weight);
+    spot.rows = tokens_ - own_token();
+#pragma unroll 1
+    for (int first = 0; first < tokens_;
+         first += kTokens, spot.row += kTokens, spot.rows -= kTokens) {
+      std::array<SumPair, kTokens / 4> pairs;
+      with_index<most_tokens(kFlavour) / kTokens>(first / kTokens, [&]<int kIndex>() {
+#pragma unroll
+        for (int at = 0; at < kTokens / 2; ++at) {
+          const int row = at / 2 % 2;
+          pairs[at / 4 * 2 + at % 2][row] =
+              fmaf(sums_[kIndex * kTokens / 2 + at], units[row], bias[row]);
+        }
+      });
+      finish_pairs(p, spot, pairs, AccumulatorRows());
+    }
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <memory>
 #include <numeric>
 
+#include "engines/cuda/aligned_rows.hpp"
 #include "engines/cuda/fused/launchers.hpp"
 #include "engines/cuda/tensor_map.hpp"
 #include "problem/widening.hpp"
@@ -11,18 +12,7 @@
 namespace blockscale::cuda::fused {
 namespace {
 
-constexpr int kAlignment = 16;
 constexpr int kMostBoxRows = 256;
-
-// Whether each row is contiguous along K, and starts on a multiple of 16 bytes.
-bool has_aligned_rows(const View& view, const Shape& shape) {
-  for (int axis = 0; axis < shape.rank - 1; ++axis) {
-    if (view.stride[axis] < 0 || view.stride[axis] * bit_width(view.type) % (8 * kAlignment) != 0)
-      return false;
-  }
-  return view.slot >= 0 && view.alignment >= kAlignment && view.stride[shape.rank - 1] == 1 &&
-         (shape.rows() == 1 || view.stride[shape.rank - 2] > 0);
-}
 
 // In elements. A single row has none of its own.
 int64_t pitch_of(const View& view, const Shape& shape) {
@@ -34,7 +24,9 @@ int64_t mapped_rows(const View& view, const Shape& shape, int64_t pitch) {
   const int64_t batch_stride = shape.rank == 2 ? 0 : view.stride[0];
   if (batch_stride % pitch != 0) return 0;
   const int64_t rows = shape.rows() + (shape.batches() - 1) * (batch_stride / pitch);
-  return pitch >= shape.columns() && pitch < int64_t{1} << 38 && rows < int64_t{1} << 30 ? rows : 0;
+  return pitch >= shape.columns() && rows < int64_t{1} << 30 && pitch < (int64_t{1} << 38) / rows
+             ? rows
+             : 0;
 }
 
 bool has_e4m3_scales(const Operand& weights) { return weights.scale.type == DataType::FP8_E4M3; }
@@ -85,6 +77,9 @@ std::string why_not(const MatmulProblem& problem) {
     if (std::abs(view->stride[problem.shape.rank - 2]) >= int64_t{1} << 31)
       return "rows of results or scales are too far apart";
   }
+  if (problem.epilogue.pairs_halves() &&
+      std::abs(problem.b.scale.stride[problem.shape.rank - 2]) >= (int64_t{1} << 31) / problem.n())
+    return "the scales of a gate's two sides are too far apart";
   if (!has_plain_batches(problem)) return "the batches are not one plain axis";
   if (!is_wide_float(problem.c.type)) return "the result is not FP32, FP16 or BF16";
   if (problem.is_grouped() && problem.shape.batches() > kMostGroups)
@@ -98,6 +93,9 @@ class Route {
     using enum Flavour;
     Product& p = product_;
     p.problem = problem;
+    p.has_epilogue = problem.epilogue.is_present();
+    p.is_gated = problem.epilogue.is_gated();
+    p.second_half = problem.epilogue.pairs_halves() ? static_cast<int>(problem.n() / 2) : 0;
     plan_tokens();
     plan_weights();
     p.has_maps = uses_wgmma && token_rows_ > 0 && weight_rows_ > 0;
@@ -138,6 +136,13 @@ class Route {
   }
 
   int64_t scratch_bytes() const { return scratch_.size(); }
+  bool quantizes_input() const { return product_.tokens.quantizes; }
+  // Slices of K are added up in c.
+  bool sums_in_slices() const {
+    const Tiling& tiling = product_.tiling;
+    return tiling.flavour != Flavour::kThin && tiling.flavour != Flavour::kSingle &&
+           tiling.stages > product_.slice_stages;
+  }
 
   void run(const Call& call) const {
     const Queue queue{static_cast<cudaStream_t>(call.stream), overlaps_};
@@ -151,22 +156,33 @@ class Route {
       tokens.unfit = call.scratch + unfit_offset_;
       if (p.problem.a.global.is_present())
         tokens.late_globals = reinterpret_cast<float*>(call.scratch + late_globals_offset_);
-      launch_token_copy(p.problem.a, tokens, queue);
+      launch_token_copy(tokens.quantizes ? Operand{p.problem.a_source.values} : p.problem.a, tokens,
+                        queue);
     }
     if (p.has_maps) {
       p.token_map = make_tensor_map(
           tokens.rows.base, 2,
           {{p.problem.k, 1, kStageDepth / 2}, {token_rows_, tokens.pitch, p.box_tokens}});
-      p.weight_map =
-          make_tensor_map(p.problem.b.data.base, 1,
-                          {{p.row_bytes, 1, stage_row_bytes(bit_width(p.problem.b.data.type))},
-                           {weight_rows_, p.weight_pitch, p.tiling.box_weights}},
-                          promotion_);
+      p.weight_map = weight_map(p);
     }
     launch_product(kernel_, p, queue);
   }
 
  private:
+  CUtensorMap weight_map(const Product& p) const {
+    const View& data = p.problem.b.data;
+    const MapAxis bytes{p.row_bytes, 1, stage_row_bytes(bit_width(data.type))};
+    const int box = p.tiling.box_weights;
+    if (p.second_half == 0)
+      return make_tensor_map(data.base, 1, {bytes, {weight_rows_, p.weight_pitch, box}},
+                             promotion_);
+    return make_tensor_map(data.base, 1,
+                           {bytes,
+                            {2, p.second_half * p.weight_pitch, 2},
+                            {weight_rows_ - p.second_half, p.weight_pitch, box / 2}},
+                           promotion_);
+  }
+
   void plan_shares(int tiles) {
     Product& p = product_;
     const Tiling& tiling = p.tiling;
@@ -195,9 +211,11 @@ class Route {
       // Few rows are cut into pieces, so that more multiprocessors copy them.
       tokens.pieces = static_cast<int>(
           std::clamp<int64_t>(std::min(ceil_div(problem.k, 1024), 1024 / rows), 1, 8));
-      if (is_mx(problem.a, shape) && has_aligned_rows(problem.a.data, shape))
+      tokens.quantizes = is_mx(problem.a, shape) && can_quantize_input(problem);
+      tokens.rule = problem.a_source.rule;
+      if (tokens.quantizes || (is_mx(problem.a, shape) && has_aligned_rows(problem.a.data, shape)))
         tokens.element = problem.a.data.type;
-      prepare_token_copy(tokens.element);
+      prepare_token_copy(tokens);
       rows_offset_ = scratch_.reserve(2 * rows * problem.k);
       unfit_offset_ = scratch_.reserve(rows * tokens.pieces);
       late_globals_offset_ = scratch_.reserve(4 * rows);
@@ -247,8 +265,10 @@ class Route {
 Answer plan(const MatmulProblem& problem, const DeviceInfo& device, bool uses_wgmma) {
   if (std::string reason = why_not(problem); !reason.empty()) return Declined{std::move(reason)};
   const auto route = std::make_shared<const Route>(problem, device, uses_wgmma);
+  if (problem.epilogue.is_present() && route->sums_in_slices())
+    return Declined{"a long sum to FP32 goes through memory"};
   return Step{uses_wgmma ? "fused decode, wgmma" : "fused decode, mma.sync", route->scratch_bytes(),
-              [route](const Call& call) { route->run(call); }};
+              [route](const Call& call) { route->run(call); }, 0, route->quantizes_input()};
 }
 
 }  // namespace blockscale::cuda::fused

@@ -108,7 +108,7 @@ class DirectScales {
     const View& global = p_.problem.b.global;
     if (kEach == 1 || global.base == nullptr) return {global.constant, global.constant};
     const auto of = [&](int row) {
-      return source.global_scales[clamped_weight(source.place, row) * global.stride[0]];
+      return source.global_scales[clamped_row(p_, source.place, row) * global.stride[0]];
     };
     return {of(first_row), of(first_row + 1)};
   }

@@ -100,8 +100,8 @@ class Ring {
       Barrier& full = control_.full[index_][slot];
       uint8_t* to = first_ + slot * p_.tiling.stage_bytes;
       full.arrive_expecting(weight_bytes() + 2 * 128 * p_.box_tokens);
-      load_box(to, p_.weight_map, stage * (kStageDepth * kBits / 8), share_.source.weight_row, full,
-               p_.reads_weights_once ? evict_first_policy() : ordinary_policy());
+      load_weight_box(p_, to, stage * (kStageDepth * kBits / 8), share_.source.weight_row, 0, full,
+                      p_.reads_weights_once ? evict_first_policy() : ordinary_policy());
       load_token_boxes(p_, to + weight_bytes(), stage, share_.source.token_row, full);
     }
     __syncwarp();
@@ -117,16 +117,51 @@ class Ring {
   uint32_t parity_ = 0;
 };
 
-// The warpgroups of a column take its tokens in turn, by eights. A thread has four weights.
+constexpr int kSumRowBytes = 4 * kSumRowFloats;
+
+// The address in the cluster of what share `index` has where the block's first has `first`. Each
+// ring's is `ring_step` bytes further.
+BLOCKSCALE_DEVICE uint32_t in_share(const Product& p, int index, uint32_t first, int ring_step) {
+  const int rings = p.tiling.rings;
+  return in_block(index >> rings / 2, first + (index & (rings - 1)) * ring_step);
+}
+
+BLOCKSCALE_DEVICE int columns_of(const Product& p) { return 4 >> p.tiling.rings / 2; }
+
+// With an epilogue. The warps of a column take its tokens in turn, and a thread has two weights.
+BLOCKSCALE_DEVICE void finish_shares(const Product& p, const SingleControl& control,
+                                     const Share& share, uint32_t column_sums, int column) {
+  const int weight = column * kColumnWeights + 2 * lane_index();
+  const int token = 4 * share.index + static_cast<int>(threadIdx.x / 32 % 4);
+  // The lanes of a strip each ask one share in eight.
+  uint32_t suspects = 0;
+#pragma unroll 1
+  for (int first = 0; first < p.shares.divisor; first += 8) {
+    const int index = min(first + lane_index() % 8, p.shares.divisor - 1);
+    suspects |= load_word_in_cluster(in_share(
+        p, index, shared_address(&control.suspects[weight / kStripWeights]), 16 * columns_of(p)));
+  }
+#pragma unroll
+  for (int distance = 1; distance < 8; distance *= 2)
+    suspects |= __shfl_xor_sync(kWholeWarp, suspects, distance);
+  const uint32_t first = column_sums + token * kSumRowBytes + 8 * lane_index();
+  const int ring_step = kSumRowBytes * p.tiling.tokens * columns_of(p);
+  finish_shares(
+      p, unless_suspect(spot_of(p, share.source.place, weight, token), suspects, weight),
+      4 * p.shares.divisor, p.shares.divisor, {}, [&](int index, int row) {
+        return load_two_in_cluster(in_share(p, index, first, ring_step) + row * kSumRowBytes);
+      });
+}
+
+// Without one. The warpgroups of a column take its tokens in turn, by eights. A thread has four
+// weights.
 BLOCKSCALE_DEVICE void add_shares(const Product& p, const Share& share, uint32_t column_sums,
                                   int column) {
-  constexpr int kRowBytes = 4 * kSumRowFloats;
   const Place& place = share.source.place;
-  const int rings = p.tiling.rings;
   const int shares = p.shares.divisor;
   const auto own = static_cast<int>(threadIdx.x % 16 * 4);
   const int weight = column * kColumnWeights + own;
-  const int ring_step = kRowBytes * p.tiling.tokens * (4 >> rings / 2);
+  const int ring_step = kSumRowBytes * p.tiling.tokens * columns_of(p);
   const Destination to = Destination::in_c(p, place);
 #pragma unroll 1
   for (int token = 8 * share.index + static_cast<int>(threadIdx.x % 128 / 16); token < place.tokens;
@@ -140,9 +175,8 @@ BLOCKSCALE_DEVICE void add_shares(const Product& p, const Share& share, uint32_t
       for (int at = 0; at < 8; ++at) {
         const int index = first + at / 2;
         if (index < shares && (at % 2 == 0 || second > 0)) {
-          loaded[at] = load_four_in_cluster(
-              in_block(index >> rings / 2, column_sums + (index & (rings - 1)) * ring_step) +
-              (token + at % 2 * second) * kRowBytes + 4 * own);
+          loaded[at] = load_four_in_cluster(in_share(p, index, column_sums, ring_step) +
+                                            (token + at % 2 * second) * kSumRowBytes + 4 * own);
         }
       }
 #pragma unroll
@@ -172,7 +206,11 @@ BLOCKSCALE_DEVICE void finish_tile(const Product& p, SingleControl& control, con
           ? load_word_in_cluster(
                 in_block(thread / kWarps, shared_address(&control.suspects[thread % kWarps])))
           : 0;
-  add_shares(p, share, shared_address(column_sums), (warp & last_strip) / 4);
+  if (p.has_epilogue) {
+    finish_shares(p, control, share, shared_address(column_sums), (warp & last_strip) / 4);
+  } else {
+    add_shares(p, share, shared_address(column_sums), (warp & last_strip) / 4);
+  }
   if (theirs != 0) atomicOr(&control.strip_suspects[thread & last_strip], theirs);
   // No block may leave while another reads its memory.
   __syncwarp();
@@ -207,6 +245,7 @@ __global__ void __maxnreg__(120) single(const __grid_constant__ Product p) {
   Weights<kCodes, kScale, kWide, kSingle> weights(p, first_row);
   weights.set_globals(scales.globals(share.source, first_row));
   const bool is_unfit = has_unfit_tokens(p, share.source);
+  if (share.index == 0) prefetch_operands(p, place, strip);
   const auto tokens = static_cast<int>(uniform(place.tokens));
   TileSums<kSingle> sums{};
   pin(sums);

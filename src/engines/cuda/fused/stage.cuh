@@ -64,30 +64,41 @@ struct Source {
 template <int kBits>
 BLOCKSCALE_DEVICE Source locate(const Product& p, const Place& place) {
   const auto& [data, scale, global] = p.problem.b;
+  const int row = row_of_weight(p, place.weight);
   // Without a batch axis, the batch is 0.
   const auto origin = [&](const View& view) { return place.batch * view.stride[0]; };
   return {place,
           scale.base + origin(scale),
           reinterpret_cast<const float*>(global.base) + origin(global),
-          first_byte(origin(data), kBits) + place.weight * p.weight_pitch,
+          first_byte(origin(data), kBits) + row * p.weight_pitch,
           origin(p.tokens.rows) + place.token * p.tokens.pitch,
-          place.batch * p.batch_weight_rows + place.weight,
+          place.batch * p.batch_weight_rows + row,
           place.batch * p.batch_token_rows + place.token};
 }
 
 // Weights past the tile repeat its last one's scales, which keeps them off the slow paths.
-BLOCKSCALE_DEVICE int clamped_weight(const Place& place, int weight) {
-  return place.weight + min(weight, place.weights - 1);
+BLOCKSCALE_DEVICE int clamped_row(const Product& p, const Place& place, int weight) {
+  return row_of_weight(p, place.weight + min(weight, place.weights - 1));
 }
 
 BLOCKSCALE_DEVICE const uint8_t* scales_of(const Product& p, const Source& source, int weight) {
   return source.scales +
-         (clamped_weight(source.place, weight) >> p.scale_row_shift) * p.scale_pitch;
+         (clamped_row(p, source.place, weight) >> p.scale_row_shift) * p.scale_pitch;
 }
 
 // A row's scales lie this far into the words that a stage has of them.
 BLOCKSCALE_DEVICE int skew_of(const uint8_t* scales) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(scales) % 4);
+}
+
+// From the tile's weight `first` on, if the tile starts at `tile_row`.
+BLOCKSCALE_DEVICE void load_weight_box(const Product& p, uint8_t* to, int byte, int tile_row,
+                                       int first, Barrier& full, uint64_t policy) {
+  if (p.second_half == 0) {
+    load_box(to, p.weight_map, byte, tile_row + first, full, policy);
+  } else {
+    load_box_of_twos(to, p.weight_map, byte, tile_row + first / 2, full, policy);
+  }
 }
 
 BLOCKSCALE_DEVICE void load_token_boxes(const Product& p, uint8_t* to, int stage, int token_row,

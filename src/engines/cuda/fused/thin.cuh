@@ -171,6 +171,7 @@ class ThinSummer {
     const int own_weight = row_of(warp_ / kGroups);
     const BothRows bias = biases_of(p_, place, own_weight);
     const bool is_unfit = has_unfit_tokens(p_, source);
+    prefetch_operands(p_, place, warp_ / kGroups);
 
     cursor_.wait_until_full(warp_);
 #pragma unroll
@@ -189,13 +190,15 @@ class ThinSummer {
     const bool has_suspects =
         hand_in(cursor_.stage(warp_), tokens, place.weights, scales, weights, sums, is_unfit);
     const bool is_sound = uniform(all_threads<kThreads>(1, !has_suspects)) != 0;
-    store(source, own_weight, bias);
+    uint32_t suspects = 0;
+    if (!is_sound) {
+      for (const auto& of_warp : cursor_.control().suspects) suspects |= of_warp[warp_ / kGroups];
+    }
+    store(source, own_weight, suspects, bias);
     publish_to_copy_engine();
     sync_threads<kThreads>(1);
     cursor_.release(warp_);
     if (is_sound) return;
-    uint32_t suspects = 0;
-    for (const auto& of_warp : cursor_.control().suspects) suspects |= of_warp[warp_ / kGroups];
     recompute_strip(p_, place, warp_ / kGroups, suspects, warp_ % kGroups, kGroups);
     sync_threads<kThreads>(1);
   }
@@ -226,7 +229,8 @@ class ThinSummer {
     return any != 0;
   }
 
-  BLOCKSCALE_DEVICE void store(const Source& source, int weight, const BothRows& bias) const {
+  BLOCKSCALE_DEVICE void store(const Source& source, int weight, uint32_t suspects,
+                               const BothRows& bias) const {
     const int first_token = warp_ % kGroups * 8;
     Sums sums{};
 #pragma unroll
@@ -241,6 +245,7 @@ class ThinSummer {
     place.token += first_token;
     const Results<Flavour::kThin> results(sums, min(place.tokens - first_token, 8));
     results.template apply_late_globals<kWide>(p_, source, first_token);
+    if (p_.has_epilogue) return results.finish(p_, place, weight, suspects, {1, 1}, bias);
     results.store(Destination::in_c(p_, place), weight, place.weights - weight, {1, 1}, bias,
                   false);
   }

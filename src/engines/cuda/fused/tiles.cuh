@@ -15,10 +15,11 @@ namespace blockscale::cuda::fused {
 // side by side.
 BLOCKSCALE_DEVICE void warm_parameters(const Product& p, unsigned threads) {
   constexpr unsigned kLineWords = 16;
+  const unsigned bytes =
+      p.has_epilogue ? sizeof p : offsetof(Product, problem) + offsetof(MatmulProblem, epilogue);
   uint32_t any = 0;
 #pragma unroll 2
-  for (unsigned at = threadIdx.x / 32 * kLineWords; at < sizeof p / 4;
-       at += threads / 32 * kLineWords)
+  for (unsigned at = threadIdx.x / 32 * kLineWords; at < bytes / 4; at += threads / 32 * kLineWords)
     any |= reinterpret_cast<const uint32_t*>(&p)[at];
   // The assembler drops loads whose results nothing uses.
   if (uniform(any) == 0x5eed5eed) __nanosleep(0);
@@ -232,12 +233,17 @@ struct Destination {
   }
 };
 
+// The row of b that has a weight.
+BLOCKSCALE_DEVICE int row_of_weight(const Product& p, int weight) {
+  return p.second_half == 0 ? weight : (weight >> 1) + (weight & 1) * p.second_half;
+}
+
 // 0 without a bias, and past the tile.
 BLOCKSCALE_DEVICE float bias_of(const Product& p, const Place& place, int weight) {
   const View& bias = p.problem.bias;
   if (!bias.is_present() || weight >= place.weights) return 0;
   return Line{bias.base, bias.type, bias.constant, place.batch * bias.stride[0], {bias.stride[2]}}
-      .load(place.weight + weight);
+      .load(row_of_weight(p, place.weight + weight));
 }
 
 }  // namespace blockscale::cuda::fused

@@ -1,7 +1,6 @@
 // Tokens that the product cannot read where they lie, as dense rows of 16-bit numbers.
 #include "engines/cuda/fused/launchers.hpp"
-#include "engines/cuda/kernels/chunk.cuh"
-#include "engines/cuda/kernels/ptx.cuh"
+#include "engines/cuda/kernels/block_codes.cuh"
 
 namespace blockscale::cuda::fused {
 namespace {
@@ -24,13 +23,30 @@ BLOCKSCALE_DEVICE Chunk widened(const OperandMatrix& from, int64_t row, const Li
     Chunk values;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i)
-      values[i] = checked_product(decode(kInfo, packed.code(i)), scale, unfit);
+      values[i] = checked_product(value_of<kElement>(packed.code(i)), scale, unfit);
     return values;
   }
 }
 
-// A thread block takes one piece of a row. It is small enough to start beside a product.
+// The same values as if plain, aligned rows had been quantized first. Four lanes have a block.
 template <DataType kElement>
+BLOCKSCALE_DEVICE Chunk requantized(const Line& row, ScaleRule rule, uint32_t chunk,
+                                    uint32_t& unfit) {
+  Chunk values = load_values<kChunk>(row.type, row.base, row.origin + int64_t{chunk} * kChunk);
+  const uint32_t amax = __reduce_max_sync(0xfU << (lane_index() & ~3), largest_magnitude(values));
+  const BlockScale scale = power_of_two_scale(type_info(kElement), rule, amax);
+  apply_scale(scale, amax, values);
+  const auto packed = pack_codes<kElement>(values);
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    values[i] = checked_product(value_of<kElement>(packed.code(i)),
+                                value_of<DataType::FP8_E8M0>(scale.code), unfit);
+  }
+  return values;
+}
+
+// A thread block takes one piece of a row. It is small enough to start beside a product.
+template <DataType kElement, bool kQuantizes = false>
 __global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
     copy_tokens(const __grid_constant__ Operand source, const __grid_constant__ Tokens tokens) {
   admit_next_kernel();
@@ -49,7 +65,12 @@ __global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
 #pragma unroll 1
   for (uint32_t at = piece * kCopyThreads + threadIdx.x; at < chunks;
        at += tokens.pieces * kCopyThreads) {
-    const Chunk values = widened<kElement>(from, row, data, scales, at, unfit);
+    Chunk values;
+    if constexpr (kQuantizes) {
+      values = requantized<kElement>(data, tokens.rule, at, unfit);
+    } else {
+      values = widened<kElement>(from, row, data, scales, at, unfit);
+    }
     Codes codes;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
@@ -66,20 +87,22 @@ __global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
     tokens.late_globals[index] = late_global(from.global, row);
 }
 
-auto* kernel_for(DataType element) {
+auto* kernel_for(const Tokens& tokens) {
   auto* kernel = copy_tokens<DataType::NOT_SET>;
-  visit_element_type(element, [&]<DataType kElement>() { kernel = copy_tokens<kElement>; });
+  visit_element_type(tokens.element, [&]<DataType kElement>() {
+    kernel = tokens.quantizes ? copy_tokens<kElement, true> : copy_tokens<kElement>;
+  });
   return kernel;
 }
 
 }  // namespace
 
-void prepare_token_copy(DataType element) { prefer_shared_memory(kernel_for(element)); }
+void prepare_token_copy(const Tokens& tokens) { prefer_shared_memory(kernel_for(tokens)); }
 
 void launch_token_copy(const Operand& source, const Tokens& tokens, const Queue& queue) {
   Launch{queue.stream, queue.overlaps,
          static_cast<unsigned>(tokens.shape.batches() * tokens.shape.rows() * tokens.pieces),
-         kCopyThreads}(kernel_for(tokens.element), source, tokens);
+         kCopyThreads}(kernel_for(tokens), source, tokens);
 }
 
 }  // namespace blockscale::cuda::fused

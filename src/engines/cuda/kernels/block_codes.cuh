@@ -38,6 +38,26 @@ BLOCKSCALE_DEVICE float value_of(uint32_t code) {
   }
 }
 
+template <class Use>
+BLOCKSCALE_DEVICE void with_value_type(DataType type, const Use& use) {
+  visit_type<DataType::BFLOAT16, DataType::HALF, DataType::FLOAT>(type, use);
+}
+
+// Aligned neighbours of one of those types.
+template <size_t kCount>
+BLOCKSCALE_DEVICE std::array<float, kCount> load_values(DataType type, const uint8_t* base,
+                                                        int64_t first) {
+  std::array<float, kCount> values{};
+  with_value_type(type, [&]<DataType kType>() {
+    constexpr int kBits = type_info(kType).bits;
+    const auto packed =
+        *reinterpret_cast<const PackedChunk<kBits, kCount>*>(base + first * (kBits / 8));
+#pragma unroll
+    for (int at = 0; at < int{kCount}; ++at) values[at] = value_of<kType>(packed.code(at));
+  });
+  return values;
+}
+
 // The largest magnitude_bits(), or those of some NaN.
 template <size_t kCount>
 BLOCKSCALE_DEVICE uint32_t largest_magnitude(const std::array<float, kCount>& values) {

@@ -51,6 +51,34 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+__global__ void __launch_bounds__(kThreads)
+    run_epilogue(PieceGrid grid, const __grid_constant__ MatmulProblem p,
+                 const __grid_constant__ View sums) {
+  const Epilogue& epilogue = p.epilogue;
+  grid.for_each([&](const Piece& piece) {
+    using Pairs = std::array<SumPair, kChunk>;
+    const auto load = [&](const View& view, bool is_before_gate, Pairs& pairs) {
+#pragma unroll 1
+      for (int side = epilogue.is_gated() ? 1 : 0; side >= 0; --side) {
+        Line line = piece.line(view, p.shape);
+        if (is_before_gate) line = epilogue.side_of(line, side);
+        const Chunk values = load_chunk(line, piece.first, static_cast<int>(piece.count));
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) pairs[i] = {values[i], pairs[i][0]};
+      }
+    };
+    Pairs pairs{};
+    load(sums, epilogue.is_gated(), pairs);
+    apply_epilogue(epilogue, pairs, [&](const EpilogueStage& stage, Pairs& inputs) {
+      load(epilogue.operands[stage.input], stage.is_before_gate, inputs);
+    });
+    Chunk results;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) results[i] = pairs[i][0];
+    piece.store(p.c, p.shape, type_info(p.c.type).bits, results);
+  });
+}
+
 // A thread builds one byte of the output.
 __global__ void __launch_bounds__(kThreads)
     pack(PieceGrid grid, const uint8_t* staged, int64_t first, int64_t last, uint8_t* output,
@@ -86,6 +114,12 @@ void launch(const PointwiseProblem& problem, int bits, cudaStream_t stream) {
 
 void launch_finish(const MatmulProblem& problem, const View& sums, int bits, cudaStream_t stream) {
   launch_pieces(finish, PieceGrid::over(problem.shape, kChunk, sums), stream, problem, sums, bits);
+}
+
+void launch_epilogue(const MatmulProblem& problem, const View& sums, cudaStream_t stream) {
+  Shape results = problem.result_shape();
+  if (problem.is_grouped()) results.dims[0] = 1;
+  launch_pieces(run_epilogue, PieceGrid::over(results, kChunk, sums), stream, problem, sums);
 }
 
 void launch_pack(const uint8_t* staged, int64_t first, int64_t last, uint8_t* output, int bits,

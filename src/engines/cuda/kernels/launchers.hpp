@@ -59,4 +59,7 @@ void launch_widen(const WidenJob& job, cudaStream_t stream);
 // c = FP32 `sums` times the operands' late global scales.
 void launch_finish(const MatmulProblem& problem, const View& sums, int bits, cudaStream_t stream);
 
+// c = the problem's epilogue of FP32 `sums`.
+void launch_epilogue(const MatmulProblem& problem, const View& sums, cudaStream_t stream);
+
 }  // namespace blockscale::cuda

@@ -163,6 +163,15 @@ BLOCKSCALE_DEVICE uint32_t load_word_in_cluster(uint32_t address) {
   return word;
 }
 
+BLOCKSCALE_DEVICE float2 load_two_in_cluster(uint32_t address) {
+  float2 two;
+  asm volatile("ld.shared::cluster.v2.f32 {%0, %1}, [%2];"
+               : "=f"(two.x), "=f"(two.y)
+               : "r"(address)
+               : "memory");
+  return two;
+}
+
 BLOCKSCALE_DEVICE float4 load_four_in_cluster(uint32_t address) {
   float4 four;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -259,6 +268,12 @@ BLOCKSCALE_DEVICE void store_global(Item* at, const std::type_identity_t<Item>& 
   *at = item;
 }
 
+template <class Item>
+BLOCKSCALE_DEVICE Item load_global(const Item* at) {
+  __builtin_assume(__isGlobal(at));
+  return *at;
+}
+
 BLOCKSCALE_DEVICE void prefetch(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
 }
@@ -314,6 +329,16 @@ BLOCKSCALE_DEVICE void load_box(void* to, const CUtensorMap& map, int column, in
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
       "l"(&map), "r"(column), "r"(row), "r"(shared_address(&full)), "l"(policy)
+      : "memory");
+}
+
+// From a map whose rows come in twos, and whose middle axis counts those two.
+BLOCKSCALE_DEVICE void load_box_of_twos(void* to, const CUtensorMap& map, int column, int two,
+                                        Barrier& full, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, 0, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(two), "r"(shared_address(&full)), "l"(policy)
       : "memory");
 }
 
