@@ -1,5 +1,4 @@
-// The public C++ API as the module blockscale._core. Enumerations cross as their names, buffers as
-// addresses, and a bad Error as the exception blockscale.Error.
+// The public C++ API as the module blockscale._core. Enumerations cross as their names.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
@@ -10,38 +9,26 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <stdexcept>
 
-#include "blockscale/blockscale.hpp"
+#include "calls.hpp"
 
 namespace {
 
 namespace nb = nanobind;
 using namespace blockscale;
 using namespace blockscale::graph;
+using namespace blockscale::python;
 using namespace nb::literals;
 using Text = const std::string&;
 using Number = std::optional<float>;
 using Index = std::optional<int64_t>;
 using OptionalTensor = std::optional<TensorPtr>;
 
-struct Refusal : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-void check(const Error& error) {
-  if (error.is_bad()) throw Refusal(error.err_msg);
-}
-
 template <class Enum>
 Enum parse(Text argument, Text name) {
   if (const std::optional<Enum> value = from_string<Enum>(name)) return *value;
   throw Refusal(argument + " is '" + name + "'; expected one of " + known_names<Enum>());
 }
-
-// Python gives addresses as integers.
-// NOLINTNEXTLINE(performance-no-int-to-ptr)
-void* address(uintptr_t value) { return reinterpret_cast<void*>(value); }
 
 // Device -1 is the CPU.
 Handle handle_for(int device) { return device < 0 ? Handle::cpu() : Handle::cuda(device); }
@@ -80,20 +67,22 @@ void bind_nodes(nb::class_<Graph>& graph_class) {
       .def(
           "dequantize",
           [](Graph& graph, Text name, TensorPtr x, TensorPtr scale, std::vector<int32_t> block_size,
-             const OptionalTensor& global, const OptionalTensor& table) {
-            return graph.block_scale_dequantize(std::move(x), std::move(scale),
-                                                BlockScaleDequantizeAttributes()
-                                                    .set_name(name)
-                                                    .set_block_size(std::move(block_size))
-                                                    .set_global_scale(global.value_or(nullptr))
-                                                    .set_fold_table(table.value_or(nullptr)));
+             Text layout, const OptionalTensor& global, const OptionalTensor& table) {
+            return graph.block_scale_dequantize(
+                std::move(x), std::move(scale),
+                BlockScaleDequantizeAttributes()
+                    .set_name(name)
+                    .set_block_size(std::move(block_size))
+                    .set_scale_layout(parse<ScaleLayout>("scale_layout", layout))
+                    .set_global_scale(global.value_or(nullptr))
+                    .set_fold_table(table.value_or(nullptr)));
           },
-          "name"_a, "x"_a, "scale"_a, "block_size"_a, "global_scale"_a.none(),
+          "name"_a, "x"_a, "scale"_a, "block_size"_a, "scale_layout"_a, "global_scale"_a.none(),
           "fold_table"_a.none())
       .def(
           "quantize",
           [](Graph& graph, Text name, TensorPtr x, int32_t block_size, std::optional<int64_t> axis,
-             bool transpose, Text rule, const OptionalTensor& global,
+             bool transpose, Text rule, Text layout, const OptionalTensor& global,
              const OptionalTensor& computed_global) {
             return graph.block_scale_quantize(
                 std::move(x), BlockScaleQuantizeAttributes()
@@ -102,11 +91,12 @@ void bind_nodes(nb::class_<Graph>& graph_class) {
                                   .set_axis(axis)
                                   .set_transpose(transpose)
                                   .set_scale_rule(parse<ScaleRule>("rule", rule))
+                                  .set_scale_layout(parse<ScaleLayout>("scale_layout", layout))
                                   .set_global_scale(global.value_or(nullptr))
                                   .set_computed_global_scale(computed_global.value_or(nullptr)));
           },
           "name"_a, "x"_a, "block_size"_a, "axis"_a.none(), "transpose"_a, "rule"_a,
-          "global_scale"_a.none(), "computed_global_scale"_a.none())
+          "scale_layout"_a, "global_scale"_a.none(), "computed_global_scale"_a.none())
       .def(
           "matmul",
           [](Graph& graph, Text name, TensorPtr a, TensorPtr b, bool exact,
@@ -267,6 +257,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
       "A refusal. The message names the argument, its value and what was expected.";
   bind_tensor(module);
   bind_plan(module);
+  bind_shortcuts(module);
   bind_graph(module);
   bind_prepare(module);
   bind_formats(module);

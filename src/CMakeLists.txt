@@ -23,12 +23,15 @@ add_library(blockscale_objects OBJECT
   graph/nodes.cpp
   graph/pointwise_node.cpp
   graph/quantize_node.cpp
+  graph/scale_layout.cpp
   graph/slice_node.cpp
   graph/strides.cpp
   graph/tensor_attributes.cpp
   graph/validate.cpp
   match/epilogue_chain.cpp
   match/match.cpp
+  match/program_builder.cpp
+  match/swizzle.cpp
   problem/groups.cpp
   problem/simplify.cpp
   runtime/argument_checks.cpp
@@ -56,6 +59,7 @@ set_source_files_properties(engines/cpu/kernels.cpp PROPERTIES COMPILE_DEFINITIO
 
 if(BLOCKSCALE_HAS_CUDA)
   target_sources(blockscale_objects PRIVATE
+    engines/cuda/convert/copy.cu
     engines/cuda/convert/dequantize.cu
     engines/cuda/convert/quantize.cu
     engines/cuda/convert/route.cpp

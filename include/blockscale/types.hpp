@@ -92,6 +92,14 @@ enum class ScaleRule {
   CEIL,   // FLOOR, after rounding the magnitude up to a power of two.
 };
 
+// How a block-scale node's scales lie in memory.
+enum class ScaleLayout {
+  PLAIN,
+  // The 128x4 tiles of cuBLAS, cuDNN and torchao. The last two dims are rounded up: the blocked one
+  // to 4, and the other to 128. Quantize writes zeros there.
+  SWIZZLED,
+};
+
 enum class HeuristicMode { FALLBACK };
 enum class BuildPlanPolicy { HEURISTICS_CHOICE, ALL };
 
@@ -103,8 +111,9 @@ using BuildPlanPolicy_t = BuildPlanPolicy;
 BLOCKSCALE_API std::string to_string(DataType type);
 BLOCKSCALE_API std::string to_string(PointwiseMode mode);
 BLOCKSCALE_API std::string to_string(ScaleRule rule);
+BLOCKSCALE_API std::string to_string(ScaleLayout layout);
 
-// The inverse of to_string, for DataType, PointwiseMode and ScaleRule.
+// The inverse of to_string, for DataType, PointwiseMode, ScaleRule and ScaleLayout.
 template <class Enum>
 BLOCKSCALE_API std::optional<Enum> from_string(std::string_view name);
 
@@ -115,6 +124,7 @@ BLOCKSCALE_API std::string known_names();
 BLOCKSCALE_API std::ostream& operator<<(std::ostream& out, DataType type);
 BLOCKSCALE_API std::ostream& operator<<(std::ostream& out, PointwiseMode mode);
 BLOCKSCALE_API std::ostream& operator<<(std::ostream& out, ScaleRule rule);
+BLOCKSCALE_API std::ostream& operator<<(std::ostream& out, ScaleLayout layout);
 
 // Bits of storage an element; 0 for NOT_SET.
 BLOCKSCALE_API int bit_width(DataType type);

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401  (gives NumPy the names bfloat16 and float8_*)
@@ -66,6 +67,7 @@ class NumpyKind:
     """Arrays of one library on one device."""
 
     device = CPU
+    stream: Callable[[], int] = int  # The current one; here always 0.
 
     def address(self, array: Array) -> int:
         return int(array.ctypes.data)
@@ -82,6 +84,12 @@ class NumpyKind:
     def empty(self, dtype: str, shape: Shape) -> Array:
         return np.empty(shape, dtype)
 
+    def maker(self, dtype: str, shape: Shape, innermost: int | None = None) -> Callable[[], Array]:
+        """The fastest way to more arrays from empty_along(), while the current GPU stays."""
+        if innermost in (None, len(shape) - 1):
+            return functools.partial(np.empty, shape, dtype)
+        return functools.partial(self.empty_along, dtype, shape, innermost or 0)
+
     def full(self, shape: Shape, value: float) -> Array:
         return np.full(shape, value, np.float32)
 
@@ -97,9 +105,6 @@ class NumpyKind:
     def before_write(self, name: str, array: Array) -> None:
         if not array.flags.writeable:
             raise Error(f"{name} is read-only; expected an array that can be written")
-
-    def stream(self) -> int:
-        return 0
 
     def adopt(self, array: Array) -> Array:
         """A uint8 or float32 array of any kind, as this kind on this device."""
@@ -120,11 +125,8 @@ class NumpyKind:
         return copy
 
     def is_dense_along(self, array: Array, innermost: int) -> bool:
-        layout = self.layout("array", array)
-        wanted = dense(layout.dtype, layout.shape, innermost).strides
-        axes = zip(layout.shape, layout.strides, wanted, strict=True)
         is_aligned = self.address(array) % ALIGNMENT == 0
-        return is_aligned and all(extent == 1 or have == want for extent, have, want in axes)
+        return is_aligned and self.layout("array", array).is_dense(innermost)
 
 
 class TorchKind(NumpyKind):
@@ -139,6 +141,9 @@ class TorchKind(NumpyKind):
         self.device = device
         self._torch: Any = torch
         self._device = torch.device(device_name(device))
+        if device != CPU:
+            # The public way to the current stream takes longer than a small kernel runs.
+            self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, device)
 
     def address(self, array: Array) -> int:
         return array.data_ptr()  # type: ignore[no-any-return]
@@ -156,6 +161,18 @@ class TorchKind(NumpyKind):
         # PyTorch reads extents faster than a tuple of them.
         return self._torch.empty(
             *shape or [()], dtype=getattr(self._torch, dtype), device=self._device
+        )
+
+    def maker(self, dtype: str, shape: Shape, innermost: int | None = None) -> Callable[[], Array]:
+        torch, strides = self._torch, dense(dtype, shape, innermost).strides
+        element = getattr(torch, dtype)
+        if self.device != CPU and self.device == torch.cuda.current_device():
+            # What PyTorch's own compiled code calls, since it goes round the dispatcher.
+            return functools.partial(
+                torch._C._dynamo.guards._empty_strided_cuda, shape, strides, element
+            )
+        return functools.partial(
+            torch.empty_strided, shape, strides, dtype=element, device=self._device
         )
 
     def full(self, shape: Shape, value: float) -> Array:
@@ -180,12 +197,6 @@ class TorchKind(NumpyKind):
     def counting_changes(self) -> Any:
         """A context in which new arrays count their changes, which inference mode would stop."""
         return self._torch.inference_mode(False)
-
-    def stream(self) -> int:
-        # The public way to the current stream takes longer than a small kernel runs.
-        return (
-            0 if self.device == CPU else int(self._torch._C._cuda_getCurrentRawStream(self.device))
-        )
 
     def adopt(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):

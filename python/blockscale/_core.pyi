@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 class Error(ValueError): ...
 
@@ -53,6 +54,7 @@ class Graph:
         x: GraphTensor,
         scale: GraphTensor,
         block_size: Sequence[int],
+        scale_layout: str,
         global_scale: GraphTensor | None,
         fold_table: GraphTensor | None,
     ) -> GraphTensor: ...
@@ -64,6 +66,7 @@ class Graph:
         axis: int | None,
         transpose: bool,
         rule: str,
+        scale_layout: str,
         global_scale: GraphTensor | None,
         computed_global_scale: GraphTensor | None,
     ) -> list[GraphTensor]: ...
@@ -93,6 +96,28 @@ class Graph:
         numbers: Sequence[float | None],
         /,
     ) -> GraphTensor: ...
+
+class Shortcut:
+    def __init__(
+        self,
+        plan: Plan,
+        stream: Callable[[], int],
+        new_workspace: Callable[[], Any] | None,
+        new_result: Callable[[], Any] | None,
+        before_write: Callable[[Any], None],
+    ) -> None: ...
+
+_Tuple: TypeAlias = tuple[Any, ...]
+
+class Shortcuts:
+    def __init__(self, numpy_type: type, recording: object, /) -> None: ...
+    def watch_tensors(self, type: type, /) -> None: ...
+    def watch_torch(self, type: type, current_device: Callable[[], int] | None) -> None: ...
+    def call(self, function: Callable[..., Any], options: _Tuple, arrays: _Tuple, /) -> Any: ...
+    def remember(
+        self, function: Callable[..., Any], options: _Tuple, arrays: _Tuple, shortcut: Shortcut, /
+    ) -> None: ...
+    def clear(self) -> None: ...
 
 class Format:
     name: str

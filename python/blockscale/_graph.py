@@ -99,11 +99,12 @@ class Graph:
         scale: GraphTensor,
         block_size: int | Sequence[int],
         *,
+        scale_layout: str = "plain",
         global_scale: GraphTensor | None = None,
         name: str = "",
     ) -> GraphTensor:
         sizes = integers("block_size", block_size, bits=32)
-        return self._core.dequantize(name, x, scale, sizes, global_scale, None)
+        return self._core.dequantize(name, x, scale, sizes, scale_layout, global_scale, None)
 
     @_refusing
     def block_scale_quantize(
@@ -114,13 +115,22 @@ class Graph:
         axis: int | None = None,
         transpose: bool = False,
         rule: str = "rceil",
+        scale_layout: str = "plain",
         global_scale: GraphTensor | None = None,
         computed_global_scale: GraphTensor | None = None,
         name: str = "",
     ) -> tuple[GraphTensor, GraphTensor]:
         """Returns the elements and the scales, whose data types the caller sets."""
         y, scale = self._core.quantize(
-            name, x, block_size, axis, transpose, rule, global_scale, computed_global_scale
+            name,
+            x,
+            block_size,
+            axis,
+            transpose,
+            rule,
+            scale_layout,
+            global_scale,
+            computed_global_scale,
         )
         return y, scale
 

@@ -26,6 +26,11 @@ class Layout(NamedTuple):
         """With the last two axes swapped."""
         return self._replace(shape=swapped(self.shape), strides=swapped(self.strides))
 
+    def is_dense(self, innermost: int | None = None) -> bool:
+        wanted = dense(self.dtype, self.shape, innermost).strides
+        axes = zip(self.shape, self.strides, wanted, strict=True)
+        return all(extent == 1 or have == want for extent, have, want in axes)
+
     def with_rank(self, rank: int) -> "Layout":
         """With leading axes of extent 1, up to `rank`."""
         return self if len(self.shape) >= rank else self.with_axis(0).with_rank(rank)

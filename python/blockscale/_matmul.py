@@ -33,8 +33,8 @@ def matmul(
     dtype, or a format for a quantized result; it defaults to the plain operand's, else float32.
     `exact` forbids routes that accumulate in less than FP32.
     """
-    options = (bias, activation, alpha, residual, out_dtype, out, exact, engine)
-    return _run(a, b, False, None, None, *options)
+    options = (False, None, activation, alpha, out_dtype, exact, engine)
+    return _shortcuts.call(_run, options, (a, b, None, bias, residual, out))
 
 
 def linear(
@@ -54,8 +54,8 @@ def linear(
 
     `quantize_input` names a format to which x is quantized first, within the same plan.
     """
-    options = (bias, activation, alpha, residual, out_dtype, out, exact, engine)
-    return _run(x, w, True, None, quantize_input, *options)
+    options = (True, quantize_input, activation, alpha, out_dtype, exact, engine)
+    return _shortcuts.call(_run, options, (x, w, None, bias, residual, out))
 
 
 def grouped_linear(
@@ -79,8 +79,8 @@ def grouped_linear(
     """
     if offsets is None:
         raise refusal("offsets", offsets, "an int32 array")
-    options = (bias, activation, alpha, residual, out_dtype, out, exact, engine)
-    return _run(x, w, True, offsets, quantize_input, *options)
+    options = (True, quantize_input, activation, alpha, out_dtype, exact, engine)
+    return _shortcuts.call(_run, options, (x, w, offsets, bias, residual, out))
 
 
 class _Arguments:
@@ -122,37 +122,9 @@ class _Arguments:
         return kind.layout("offsets", offsets)
 
 
-def _run(
-    a: Any,
-    b: Any,
-    is_linear: bool,
-    offsets: Any,
-    quantize_input: str | None,
-    bias: Any,
-    activation: str | None,
-    alpha: float,
-    residual: Any,
-    out_dtype: object,
-    out: Any,
-    exact: bool,
-    engine: str | None,
-) -> Any:
-    addresses: list[int] = []
-    options = (
-        is_linear,
-        quantize_input,
-        activation,
-        alpha,
-        type(alpha),
-        out_dtype,
-        exact,
-        type(exact),
-        engine,
-    )
-    key = _shortcuts.key_of(options, (a, b, offsets, bias, residual, out), addresses)
-    if (shortcut := _shortcuts.find(key)) is not None:
-        return shortcut.run(addresses, out)
-
+def _run(options: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
+    is_linear, quantize_input, activation, alpha, out_dtype, exact, engine = options
+    a, b, offsets, bias, residual, out = arrays
     arguments = _Arguments()
     kind, a_layout = arguments.add("x" if is_linear else "a", a, None)
     device = kind.device
@@ -208,6 +180,6 @@ def _run(
         unused = {"none": 0, "operands": operand_count, "all": product_count}[planned.unused_inputs]
         addresses[:product_count] = [*addresses[unused:product_count], *zeros]
     elif is_new or form is None:
-        _shortcuts.remember(key, planned.plan, kind, out if is_new else None)
+        _shortcuts.remember(_run, options, arrays, planned.plan, kind, out if is_new else None)
     planned.plan.run(kind, addresses)
     return out if form is None else finish(out, arguments.buffers)

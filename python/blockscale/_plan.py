@@ -13,7 +13,7 @@ from ._arrays import CPU, NUMPY, Array, Kind, device_name, kind_of, require_devi
 from ._checks import refusal
 from ._core import Error, GraphTensor
 
-_recording: ContextVar["list[Plan] | None"] = ContextVar("recording", default=None)
+recording: ContextVar["list[Plan] | None"] = ContextVar("recording", default=None)
 
 
 @contextlib.contextmanager
@@ -23,11 +23,11 @@ def record_plans() -> Iterator["list[Plan]"]:
     It waits for each folded matmul to finish, so it cannot be used while a CUDA graph is captured.
     """
     plans: list[Plan] = []
-    token = _recording.set(plans)
+    token = recording.set(plans)
     try:
         yield plans
     finally:
-        _recording.reset(token)
+        recording.reset(token)
 
 
 class Plan:
@@ -84,7 +84,7 @@ class Plan:
             workspace = kind.empty("uint8", (self._workspace_size,))
             start = kind.address(workspace)
         self._core.run(addresses, start, stream)
-        if (plans := _recording.get()) is not None:
+        if (plans := recording.get()) is not None:
             recorded = copy.copy(self)
             recorded.fast_share = self._core.fast_share(start, stream)
             plans.append(recorded)

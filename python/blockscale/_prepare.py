@@ -17,7 +17,7 @@ def prepare(w: Tensor) -> Tensor:
         raise Error(f"w is of type {type(w).__name__}; expected a Tensor, as quantize returns")
     if w._current_fold() is not None:
         return w
-    kind = w._kind
+    w, kind = w.unswizzled(), w._kind
     if isinstance(kind, TorchKind) and (table_bytes := _table_bytes(w)):
         with kind.counting_changes():
             return _folded(w, table_bytes)

@@ -8,6 +8,7 @@ from ._formats import format_named
 from ._layout import Layout, dense
 from ._plan import Plan
 from ._recipe import Quantized, Recipe, cache_plans, quantized_layout
+from ._swizzle import LAYOUTS
 from ._tensor import Tensor, as_global_scale
 
 _RULES = ("rceil", "floor", "even", "ceil")
@@ -23,23 +24,27 @@ def quantize(
     global_scale: Any = None,
     out: Tensor | None = None,
     *,
+    scale_layout: str | None = None,
     engine: str | None = None,
 ) -> Tensor:
     """Quantizes x in blocks along `axis`, rounding to nearest even.
 
     `rule` picks each E8M0 scale: "rceil" (the smallest that clips nothing), "floor" (OCP 1.0),
     "even" or "ceil". NVFP4's `global_scale` is found for the whole tensor (None) or for each row
-    ("row"), or is given as a number or a float32 array.
+    ("row"), or is given as a number or a float32 array. `scale_layout` is "plain" or "swizzled",
+    and defaults to that of `out`, else to "plain".
     """
-    addresses: list[int] = []
-    key = None
+    options = (format, axis, rule, scale_layout, engine)
+    result: Tensor
     if out is None and (global_scale is None or isinstance(global_scale, str)):
-        options = (format, axis, type(axis), rule, global_scale, engine)
-        key = _shortcuts.key_of(options, (x,), addresses)
-        if (shortcut := _shortcuts.find(key)) is not None:
-            found: Tensor = shortcut.run(addresses, None)
-            return found
+        result = _shortcuts.call(_quantize, (*options, global_scale, None), (x,))
+    else:
+        result = _quantize((*options, global_scale, out), (x,))
+    return result
 
+
+def _quantize(options: tuple[Any, ...], arrays: tuple[Array]) -> Tensor:
+    (format, axis, rule, scale_layout, engine, global_scale, out), (x,) = options, arrays
     form = format_named("format", format)
     kind, layout, address = inspect_floats("x", x)
     axis = axis_of(axis, layout.shape)
@@ -49,7 +54,10 @@ def quantize(
     if per_row and not (global_scale == "row" and form.has_global_scale):
         expected = "None, 'row' or a number" if form.has_global_scale else f"None for {form.name}"
         raise refusal("global_scale", global_scale, expected)
-    wanted = _new_layout("x", form, layout.shape, axis, per_row)
+    if scale_layout is None:
+        scale_layout = out.scale_layout if isinstance(out, Tensor) else "plain"
+    one_of("scale_layout", scale_layout, LAYOUTS)
+    wanted = _new_layout("x", form, layout.shape, axis, per_row, scale_layout)
     given, given_layout = None, None
     if global_scale is not None and not per_row:
         given = as_global_scale(global_scale, kind, form, layout.shape, axis)
@@ -61,6 +69,7 @@ def quantize(
         result = new_tensor(kind, form, wanted, per_row)
     else:
         result = check_out(out, form, wanted, kind.device)
+        one_of("scale_layout", scale_layout, [out.scale_layout])
     buffers, target = result._buffers(), result._layout
     addresses = [address, *map(result._kind.address, buffers)]
     if given is not None:
@@ -70,8 +79,9 @@ def quantize(
         target = target._replace(global_scale=given_layout)
     plan = _plan(layout, target, rule, given is not None, kind.device, engine_name(engine))
     if plan is not None:
-        _shortcuts.remember(key, plan, kind, result)
         plan.run(kind, addresses)
+        if out is None and given is None:
+            _shortcuts.remember(_quantize, options, arrays, plan, kind, result)
     return finish(result, buffers)
 
 

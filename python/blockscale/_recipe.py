@@ -9,6 +9,7 @@ from ._formats import Format
 from ._graph import Graph
 from ._layout import Layout, Shape, dense, inserted, replaced, swapped
 from ._plan import Plan
+from ._swizzle import padded_layout
 
 cache_plans = functools.lru_cache(maxsize=1024)
 
@@ -21,6 +22,7 @@ class Quantized(NamedTuple):
     global_scale: Layout | None
     block: Shape
     fold_table: Layout | None = None  # A list of bytes, whatever the rank.
+    scale_layout: str = "plain"
 
     @property
     def shape(self) -> Shape:
@@ -33,6 +35,7 @@ class Quantized(NamedTuple):
             self.global_scale and self.global_scale.with_axis(axis),
             inserted(self.block, axis, 1),
             self.fold_table,
+            self.scale_layout,
         )
 
     def transposed(self) -> "Quantized":
@@ -42,11 +45,17 @@ class Quantized(NamedTuple):
             self.global_scale and self.global_scale.transposed(),
             swapped(self.block),
             self.fold_table,
+            self.scale_layout,
         )
 
 
 def quantized_layout(
-    name: str, form: Format, shape: Shape, axis: int, per_row: bool = False
+    name: str,
+    form: Format,
+    shape: Shape,
+    axis: int,
+    per_row: bool = False,
+    scale_layout: str = "plain",
 ) -> Quantized:
     """The layout of a new Tensor: dense, with the blocked axis contiguous."""
     if not shape or shape[axis] % form.block_size:
@@ -56,11 +65,13 @@ def quantized_layout(
         )
     ones = (1,) * len(shape)
     global_shape = replaced(shape, axis, 1) if per_row else ones
+    scales_of = dense if scale_layout == "plain" else padded_layout
     return Quantized(
         dense(form.element, shape, axis),
-        dense(form.scale, replaced(shape, axis, shape[axis] // form.block_size), axis),
+        scales_of(form.scale, replaced(shape, axis, shape[axis] // form.block_size), axis),
         dense("float32", global_shape) if form.has_global_scale else None,
         replaced(ones, axis, form.block_size),
+        scale_layout=scale_layout,
     )
 
 
@@ -88,7 +99,9 @@ class Recipe(Graph):
         scales = self.declare(f"{name}.scales", layout.scales)
         found = layout.global_scale and self.declare(f"{name}.global_scale", layout.global_scale)
         table = layout.fold_table and self.declare(f"{name}.fold_table", layout.fold_table)
-        return self._core.dequantize("", data, scales, layout.block, found, table)
+        return self._core.dequantize(
+            "", data, scales, layout.block, layout.scale_layout, found, table
+        )
 
     def quantize_into(
         self,
@@ -107,6 +120,7 @@ class Recipe(Graph):
             size,
             axis=layout.block.index(size),
             rule=rule,
+            scale_layout=layout.scale_layout,
             global_scale=global_scale if global_is_given else None,
             computed_global_scale=None if global_is_given else global_scale,
         )

@@ -2,11 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import _shortcuts, _swizzle
 from ._arrays import (
     CPU,
     NUMPY,
@@ -83,6 +84,10 @@ def _block_of(block: object, form: Format, rank: int, axis: int) -> Shape:
     return (1,) * (rank - len(sizes)) + sizes
 
 
+def _scales_shape(shape: Shape, block: Shape) -> Shape:
+    return tuple(-(-extent // size) for extent, size in zip(shape, block, strict=True))
+
+
 @cache_plans
 def _signature_of(*_traits: object) -> object:
     """Stands for the traits, and is faster to hash."""
@@ -90,7 +95,7 @@ def _signature_of(*_traits: object) -> object:
 
 
 class _Fold(NamedTuple):
-    """The fold table of prepared weights."""
+    """The fold table of prepared weights. The native shortcuts read it by position."""
 
     table: Array
     layout: Quantized  # The Tensor's, with the table.
@@ -102,7 +107,8 @@ class Tensor:
 
     `data` has the logical shape with `axis` bit-packed, and `scales` the logical shape divided by
     the block, rounded up. `block` replaces the format's own: one extent along `axis`, or a tuple
-    for the trailing axes. Scales may also be float32.
+    for the trailing axes. Scales may also be float32. With `scale_layout="swizzled"` they are the
+    128x4 tiles of cuBLAS, cuDNN and torchao, in a contiguous array of any shape.
     """
 
     __slots__ = (
@@ -130,7 +136,7 @@ class Tensor:
         block: int | Shape | None = None,
         scale_layout: str = "plain",
     ) -> None:
-        one_of("scale_layout", scale_layout, ["plain"])
+        one_of("scale_layout", scale_layout, _swizzle.LAYOUTS)
         form = format_named("format", format)
         kind = kind_of("data", data)
         data = _as_bytes("data", data, kind, form.element)
@@ -145,23 +151,34 @@ class Tensor:
         sizes = _block_of(block, form, len(shape), axis)
 
         scales_kind = kind_of("scales", scales)
-        if scales_kind.layout("scales", scales).dtype == "float32":
+        if scale_layout == "plain" and scales_kind.layout("scales", scales).dtype == "float32":
             require_device("scales", scales_kind, kind.device)
             scales = kind.adopt(scales_kind.view(scales, "float32"))
         else:
             scales = _as_bytes("scales", scales, kind, form.scale)
-        wanted = tuple(-(-extent // size) for extent, size in zip(shape, sizes, strict=True))
-        if tuple(scales.shape) != wanted:
+        wanted = _scales_shape(shape, sizes)
+        if scale_layout != "plain":
+            if math.prod(sizes) != sizes[axis] or sizes[axis] == 1:
+                raise refusal("block", block, f"blocks along axis {axis} alone, if swizzled")
+            padded = _swizzle.padded_layout(form.scale, wanted, axis)
+            scales = _swizzle.as_stored(scales, kind, padded.shape, axis)
+        elif tuple(scales.shape) != wanted:
             raise Error(
                 f"scales has shape {tuple(scales.shape)}; expected {wanted} for {form.name} data"
                 f" of logical shape {shape} in blocks of {sizes}"
             )
         if global_scale is not None:
             global_scale = as_global_scale(global_scale, kind, form, shape, axis)
-        self._assign(kind, form, axis, sizes, (data, scales, global_scale))
+        self._assign(kind, form, axis, sizes, (data, scales, global_scale), scale_layout)
 
     def _assign(
-        self, kind: Kind, form: Format, axis: int, block: Shape, arrays: tuple[Array, ...]
+        self,
+        kind: Kind,
+        form: Format,
+        axis: int,
+        block: Shape,
+        arrays: tuple[Array, ...],
+        scale_layout: str,
     ) -> None:
         self._kind, self._form, self._axis = kind, form, axis
         self._data, self._scales, self._global = arrays
@@ -180,20 +197,37 @@ class Tensor:
         data = Layout(form.element, shape, strides, stored.alignment)
 
         scales = kind.layout("scales", self._scales)
+        if scale_layout != "plain":
+            padded = _swizzle.padded_layout(form.scale, _scales_shape(shape, block), axis)
+            scales = padded._replace(
+                alignment=scales.alignment, strides=scales.strides[:-2] + padded.strides[-2:]
+            )
         global_scale = None if self._global is None else kind.layout("global_scale", self._global)
         self._layout = Quantized(
             data if self._is_addressable else dense(form.element, shape, axis),
             scales if scales.dtype == "float32" else scales._replace(dtype=form.scale),
             global_scale and global_scale.with_rank(len(shape)),
             block,
+            scale_layout=scale_layout,
         )
-        self._signature: object = None
+        # Equal for Tensors that plans treat alike.
+        self._signature = (
+            _signature_of(kind, form.name, self._layout) if self._is_addressable else None
+        )
 
     @classmethod
-    def _of(cls, kind: Kind, form: Format, axis: int, block: Shape, *arrays: Array) -> "Tensor":
+    def _of(
+        cls,
+        kind: Kind,
+        form: Format,
+        axis: int,
+        block: Shape,
+        *arrays: Array,
+        scale_layout: str = "plain",
+    ) -> "Tensor":
         """From arrays that are known to agree."""
         tensor = cls.__new__(cls)
-        tensor._assign(kind, form, axis, block, arrays)
+        tensor._assign(kind, form, axis, block, arrays, scale_layout)
         return tensor
 
     @classmethod
@@ -202,23 +236,33 @@ class Tensor:
         axis = layout.block.index(form.block_size)
         packed = replaced(layout.shape, axis, layout.shape[axis] * form.bits // 8)
         data = kind.empty_along("uint8", packed, axis)
-        scales = kind.empty_along("uint8", layout.scales.shape, axis)
-        return cls._of(kind, form, axis, layout.block, data, scales, global_scale)
+        if layout.scale_layout == "plain":
+            scales = kind.empty_along("uint8", layout.scales.shape, axis)
+        else:
+            scales = kind.empty("uint8", _swizzle.stored_shape(layout.scales.shape, axis))
+        arrays = (data, scales, global_scale)
+        return cls._of(kind, form, axis, layout.block, *arrays, scale_layout=layout.scale_layout)
 
     def _blank(self) -> Callable[[], "Tensor"]:
         """Makes Tensors like this one from _empty(), with buffers of their own."""
         kind, form, axis, layout = self._kind, self._form, self._axis, self._layout
-        signature = _signature_of(kind, form.name, layout)
-        data_shape, scales_shape = tuple(self._data.shape), layout.scales.shape
-        global_shape = None if self._global is None else tuple(self._global.shape)
+        signature = self._signature
+        new_data = kind.maker("uint8", tuple(self._data.shape), axis)
+        scales_axis = axis if layout.scale_layout == "plain" else None
+        new_scales = kind.maker("uint8", tuple(self._scales.shape), scales_axis)
+        new_global = (
+            None if self._global is None else kind.maker("float32", tuple(self._global.shape))
+        )
 
         def make() -> Tensor:
             new = Tensor.__new__(Tensor)
             new._kind, new._form, new._axis, new._layout = kind, form, axis, layout
             new._signature, new._fold, new._is_addressable = signature, None, True
-            new._data = kind.empty_along("uint8", data_shape, axis)
-            new._scales = kind.empty_along("uint8", scales_shape, axis)
-            new._global = None if global_shape is None else kind.empty("float32", global_shape)
+            new._data, new._scales, new._global = (
+                new_data(),
+                new_scales(),
+                new_global and new_global(),
+            )
             return new
 
         return make
@@ -236,21 +280,6 @@ class Tensor:
         fold = self._fold
         return fold if fold is not None and fold.versions == self._versions() else None
 
-    def _sign(self, addresses: list[int], with_fold: bool) -> object:
-        """Adds the buffers' addresses. The result is equal for Tensors that plans treat alike."""
-        if not self._is_addressable:
-            return object()
-        if self._signature is None:
-            self._signature = _signature_of(self._kind, self._form.name, self._layout)
-        address = self._kind.address
-        addresses += (address(self._data), address(self._scales))
-        if self._global is not None:
-            addresses.append(address(self._global))
-        if with_fold and (fold := self._current_fold()) is not None:
-            addresses.append(address(fold.table))
-            return self._signature, True
-        return self._signature
-
     def _buffers(self) -> list[Array]:
         """The arrays that `_layout` describes. The caller keeps them until its plan is enqueued."""
         data = self._data if self._is_addressable else self._kind.copy_along(self._data, self._axis)
@@ -263,6 +292,26 @@ class Tensor:
     @property
     def scales(self) -> Array:
         return self._scales
+
+    @property
+    def scale_layout(self) -> str:
+        return self._layout.scale_layout
+
+    def unswizzled(self) -> "Tensor":
+        """The same data with plain scales, which are a copy if they were swizzled."""
+        if self.scale_layout == "plain":
+            return self
+        shape = _scales_shape(self.shape, self.block)
+        scales = _swizzle.unswizzled(self._scales, self._kind, shape, self._axis)
+        arrays = (self._data, scales, self._global)
+        return self._of(self._kind, self._form, self._axis, self.block, *arrays)
+
+    def _require_whole_matrices(self, are_whole: bool, view: str) -> None:
+        if not are_whole:
+            raise Error(f"{view} splits matrices whose scales are swizzled; use unswizzled() first")
+
+    def _with(self, kind: Kind, axis: int, block: Shape, arrays: Sequence[Array]) -> "Tensor":
+        return self._of(kind, self._form, axis, block, *arrays, scale_layout=self.scale_layout)
 
     @property
     def global_scale(self) -> Array | None:
@@ -317,7 +366,10 @@ class Tensor:
             for array in (self.data, self.scales, self._global)
         ]
         block = tuple(self.block[axis] for axis in axes)
-        view = self._of(self._kind, self._form, axes.index(self._axis), block, *arrays)
+        if self.scale_layout != "plain":
+            self._require_whole_matrices(min(axes[-2:]) == self.ndim - 2, "T")
+            arrays[1] = self._scales
+        view = self._with(self._kind, axes.index(self._axis), block, arrays)
         fold = self._current_fold()
         return view if fold is None else view._with_table(fold.table)
 
@@ -332,8 +384,13 @@ class Tensor:
         global_shape = () if self._global is None else tuple(self._global.shape)
         view = plan_index(index, self.shape, self.block, self._axis, self._form.bits, global_shape)
         global_scale = self._global[view.global_scale] if global_shape else self._global
-        arrays = (self.data[view.data], self.scales[view.scales], global_scale)
-        return self._of(self._kind, self._form, view.axis, view.block, *arrays)
+        scales_index = view.scales
+        if self.scale_layout != "plain":
+            whole = tuple(slice(0, extent, 1) for extent in self.data.shape[-2:])
+            self._require_whole_matrices(view.data[-2:] == whole, f"the index {index!r}")
+            scales_index = scales_index[:-2]
+        arrays = (self.data[view.data], self.scales[scales_index], global_scale)
+        return self._with(self._kind, view.axis, view.block, arrays)
 
     def to(self, device: object) -> "Tensor":
         """The tensor on a device. On a GPU its arrays are PyTorch's."""
@@ -342,28 +399,48 @@ class Tensor:
             return self
         kind = torch_kind(index)
         arrays = [a if a is None else kind.adopt(a) for a in (self.data, self.scales, self._global)]
-        return self._of(kind, self._form, self._axis, self.block, *arrays)
+        return self._with(kind, self._axis, self.block, arrays)
 
     def dequantize(self, dtype: object = "float32", *, engine: str | None = None) -> Array:
         """The real values, rounded to `dtype`, in a row-major array."""
-        kind, name = self._kind, float_type("dtype", dtype)
-        plan = _dequantize_plan(self._layout, name, kind.device, engine_name(engine))
-        result = kind.empty(name, self.shape)
-        if plan is not None:
-            buffers = [*self._buffers(), result]
-            plan.run(kind, [kind.address(buffer) for buffer in buffers])
-        return result
+        return _shortcuts.call(_dequantize, (dtype, engine), (self,))
 
     def __array__(self, *_args: object, **_kwargs: object) -> Any:
         raise Error("a Tensor holds packed codes; call dequantize() for an array of its values")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self.data, self.scales, self.format, self._axis, self._global, self.block)
+        scales = self.scales
+        if self.scale_layout != "plain":
+            scales = self._kind.copy_along(scales, self.ndim - 1)
+        return Tensor, (
+            self.data,
+            scales,
+            self.format,
+            self._axis,
+            self._global,
+            self.block,
+            self.scale_layout,
+        )
 
     def __repr__(self) -> str:
         library = "numpy" if self._kind is NUMPY else "torch"
         place = f"{library} on {self.device}"
         return f"Tensor({self.format}, shape={self.shape}, axis={self._axis}, {place})"
+
+
+_shortcuts.watch_tensors(Tensor)
+
+
+def _dequantize(options: tuple[Any, ...], arrays: tuple[Tensor]) -> Array:
+    (dtype, engine), (tensor,) = options, arrays
+    kind, name = tensor._kind, float_type("dtype", dtype)
+    plan = _dequantize_plan(tensor._layout, name, kind.device, engine_name(engine))
+    result = kind.empty(name, tensor.shape)
+    if plan is not None:
+        buffers = [*tensor._buffers(), result]
+        plan.run(kind, [kind.address(buffer) for buffer in buffers])
+        _shortcuts.remember(_dequantize, options, arrays, plan, kind, result)
+    return result
 
 
 @cache_plans

@@ -32,7 +32,8 @@ struct Step {
   int64_t scratch_bytes = 0;
   std::function<void(const Call&)> run;
   int tally_count = 0;
-  bool quantizes_input = false;  // It reads the matmul's a_source, whose problem need not run.
+  bool quantizes_input = false;   // It reads the matmul's a_source, whose problem need not run.
+  bool quantizes_output = false;  // It writes the matmul's c_target, and the next need not run.
 };
 
 struct Declined {

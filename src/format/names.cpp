@@ -58,6 +58,13 @@ std::span<const Named<ScaleRule>> table(ScaleRule /*tag*/) {
   return kNames;
 }
 
+std::span<const Named<ScaleLayout>> table(ScaleLayout /*tag*/) {
+  using enum ScaleLayout;
+  static constexpr auto kNames =
+      std::to_array<Named<ScaleLayout>>({{PLAIN, "plain"}, {SWIZZLED, "swizzled"}});
+  return kNames;
+}
+
 template <class Enum>
 std::string name_of(Enum value) {
   for (const auto& entry : table(value)) {
@@ -71,10 +78,12 @@ std::string name_of(Enum value) {
 std::string to_string(DataType type) { return name_of(type); }
 std::string to_string(PointwiseMode mode) { return name_of(mode); }
 std::string to_string(ScaleRule rule) { return name_of(rule); }
+std::string to_string(ScaleLayout layout) { return name_of(layout); }
 
 std::ostream& operator<<(std::ostream& out, DataType type) { return out << name_of(type); }
 std::ostream& operator<<(std::ostream& out, PointwiseMode mode) { return out << name_of(mode); }
 std::ostream& operator<<(std::ostream& out, ScaleRule rule) { return out << name_of(rule); }
+std::ostream& operator<<(std::ostream& out, ScaleLayout layout) { return out << name_of(layout); }
 
 template <class Enum>
 std::optional<Enum> from_string(std::string_view name) {
@@ -95,9 +104,11 @@ std::string known_names() {
 template BLOCKSCALE_API std::optional<DataType> from_string(std::string_view);
 template BLOCKSCALE_API std::optional<PointwiseMode> from_string(std::string_view);
 template BLOCKSCALE_API std::optional<ScaleRule> from_string(std::string_view);
+template BLOCKSCALE_API std::optional<ScaleLayout> from_string(std::string_view);
 template BLOCKSCALE_API std::string known_names<DataType>();
 template BLOCKSCALE_API std::string known_names<PointwiseMode>();
 template BLOCKSCALE_API std::string known_names<ScaleRule>();
+template BLOCKSCALE_API std::string known_names<ScaleLayout>();
 
 int bit_width(DataType type) { return type_info(type).bits; }
 

@@ -1,19 +1,9 @@
 #include <algorithm>
 
 #include "base/failure.hpp"
-#include "base/sizes.hpp"
 #include "graph/nodes.hpp"
 
 namespace blockscale::graph {
-namespace {
-
-Dims scale_dims(const Dims& dims, const Dims& block) {
-  Dims result(dims.size());
-  std::ranges::transform(dims, block, result.begin(), ceil_div);
-  return result;
-}
-
-}  // namespace
 
 Dims block_extents(const BlockScaleDequantizeAttributes& node) {
   const std::vector<int32_t>& sizes = node.get_block_size();
@@ -28,12 +18,13 @@ Dims block_extents(const BlockScaleDequantizeAttributes& node) {
 
   Dims block(rank, 1);
   std::ranges::copy_backward(sizes, block.end());
-  std::string expected = concat(scale_dims(x.get_dim(), block));
-  if (scale_dims(x.get_dim(), block) == scale.get_dim()) return block;
+  const auto wanted = [&] { return scale_dims(x.get_dim(), block, node.get_scale_layout()); };
+  std::string expected = concat(wanted());
+  if (wanted() == scale.get_dim()) return block;
   for (size_t axis = rank - 1; sizes.size() == 1 && axis > 0; --axis) {
     std::swap(block[axis], block[axis - 1]);
-    if (scale_dims(x.get_dim(), block) == scale.get_dim()) return block;
-    expected += concat(" or ", scale_dims(x.get_dim(), block));
+    if (wanted() == scale.get_dim()) return block;
+    expected += concat(" or ", wanted());
   }
   fail_invalid(describe(scale), " has dims ", scale.get_dim(), "; expected ", expected, " for ",
                describe(x), " with dims ", x.get_dim(), " and block_size ", sizes);
@@ -42,7 +33,8 @@ Dims block_extents(const BlockScaleDequantizeAttributes& node) {
 void infer(const BlockScaleDequantizeAttributes& node) {
   const TensorAttributes& x = *node.get_x();
   TensorAttributes& y = *node.get_y();
-  block_extents(node);
+  check_scale_layout(describe_node(node), node.get_scale_layout(), *node.get_scale(),
+                     block_extents(node));
   if (node.get_is_negative_scale()) {
     fail_invalid(describe_node(node), " sets is_negative_scale, which is not supported");
   }

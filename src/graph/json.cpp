@@ -91,11 +91,16 @@ Json write_tensor(const TensorAttributes& tensor) {
   return json;
 }
 
+void write_scale_layout(ScaleLayout layout, Json& json) {
+  if (layout != ScaleLayout::PLAIN) json["scale_layout"] = to_string(layout);
+}
+
 // Our additions are left out at their defaults, so that hipDNN reads what it could have written.
 void write_settings(const Dequantize& node, Json& json) {
   refuse_fold_table(node);
   json["block_size"] = node.get_block_size();
   json["is_negative_scale"] = node.get_is_negative_scale();
+  write_scale_layout(node.get_scale_layout(), json);
 }
 
 void write_settings(const Quantize& node, Json& json) {
@@ -104,6 +109,7 @@ void write_settings(const Quantize& node, Json& json) {
   if (const std::optional<int64_t>& axis = node.get_axis()) json["axis"] = *axis;
   if (node.get_scale_rule() != ScaleRule::RCEIL)
     json["scale_rule"] = to_string(node.get_scale_rule());
+  write_scale_layout(node.get_scale_layout(), json);
 }
 
 void write_settings(const MatmulAttributes& node, Json& json) {
@@ -312,10 +318,15 @@ TensorPtr read_tensor(Fields fields) {
   return tensor;
 }
 
+ScaleLayout read_scale_layout(Fields& fields) {
+  return fields.optional<ScaleLayout>("scale_layout").value_or(ScaleLayout::PLAIN);
+}
+
 void read_settings(Dequantize& node, Fields& fields, Fields& /*inputs*/) {
   refuse_fold_table(node);
   using Sizes = std::vector<int32_t>;
   node.set_block_size(fields.optional<Sizes>("block_size").value_or(Sizes{}))
+      .set_scale_layout(read_scale_layout(fields))
       .set_is_negative_scale(fields.optional<bool>("is_negative_scale").value_or(false));
 }
 
@@ -323,6 +334,7 @@ void read_settings(Quantize& node, Fields& fields, Fields& /*inputs*/) {
   node.set_block_size(fields.optional<int32_t>("block_size"))
       .set_axis(fields.optional<int64_t>("axis"))
       .set_transpose(fields.optional<bool>("transpose").value_or(false))
+      .set_scale_layout(read_scale_layout(fields))
       .set_scale_rule(fields.optional<ScaleRule>("scale_rule").value_or(ScaleRule::RCEIL));
 }
 

@@ -14,6 +14,17 @@ void infer(const SliceAttributes& node);
 
 // The block's extent along each axis of x.
 Dims block_extents(const BlockScaleDequantizeAttributes& node);
+Dims block_extents(const BlockScaleQuantizeAttributes& node);
+
+constexpr int64_t kSwizzleRows = 128;
+constexpr int64_t kSwizzleColumns = 4;
+constexpr size_t kMostSwizzledRank = 5;
+
+// The blocked axis, if such blocks can have swizzled scales.
+std::optional<int> swizzled_axis(const Dims& block);
+Dims scale_dims(const Dims& dims, const Dims& block, ScaleLayout layout);
+void check_scale_layout(const std::string& node, ScaleLayout layout, const TensorAttributes& scale,
+                        const Dims& block);
 
 int blocked_axis(const BlockScaleQuantizeAttributes& node);
 int sliced_axis(const SliceAttributes& node);

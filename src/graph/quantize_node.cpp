@@ -74,18 +74,24 @@ int blocked_axis(const Quantize& node) {
   return checked_axis(describe_node(node), node.get_axis(), *node.get_x());
 }
 
+Dims block_extents(const Quantize& node) {
+  Dims block(node.get_x()->get_dim().size(), 1);
+  block[blocked_axis(node)] = checked_block_size(node);
+  return block;
+}
+
 void infer(const Quantize& node) {
   const TensorAttributes& x = *node.get_x();
   TensorAttributes& y = *node.get_y();
   TensorAttributes& scale = *node.get_scale();
   const int32_t block_size = checked_block_size(node);
   const int axis = blocked_axis(node);
-  Dims scale_dims = x.get_dim();
-  if (scale_dims[axis] % block_size != 0) {
-    fail_invalid(describe(x), " has extent ", scale_dims[axis], " along axis ", axis,
+  if (x.get_dim()[axis] % block_size != 0) {
+    fail_invalid(describe(x), " has extent ", x.get_dim()[axis], " along axis ", axis,
                  ", which is not divisible by block_size ", block_size);
   }
-  scale_dims[axis] /= block_size;
+  const Dims block = block_extents(node);
+  const Dims scale_dims = graph::scale_dims(x.get_dim(), block, node.get_scale_layout());
   infer_dims(y, x.get_dim(), describe(x));
   infer_dims(scale, scale_dims, concat(describe(x), " and block_size ", block_size));
 
@@ -95,6 +101,8 @@ void infer(const Quantize& node) {
   if (y.get_stride().empty()) {
     y.set_stride(node.get_transpose() ? transposed(x.get_dim()) : x.get_stride());
   }
+  if (scale.get_stride().empty() && node.get_scale_layout() != ScaleLayout::PLAIN)
+    scale.set_stride(row_major_strides(scale_dims));
   if (scale.get_stride().empty()) {
     scale.set_stride(node.get_transpose()
                          ? transposed(scale_dims)
@@ -103,6 +111,7 @@ void infer(const Quantize& node) {
   // An output with no type is reported by its own validation, which follows.
   if (y.get_data_type() == DataType::NOT_SET || scale.get_data_type() == DataType::NOT_SET) return;
   check_types(node);
+  check_scale_layout(describe_node(node), node.get_scale_layout(), scale, block);
   infer_global_scale(node, axis);
 }
 

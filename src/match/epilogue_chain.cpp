@@ -4,15 +4,56 @@
 #include <optional>
 
 #include "graph/nodes.hpp"
+#include "match/attributes.hpp"
 
 namespace blockscale {
 namespace {
 
 using graph::Node;
 using graph::TensorPtr;
-using Link = EpilogueChain::Link;
+using enum PointwiseMode;
 
-TensorPtr output_of(const Link& link) { return outputs_of(*link.node).front(); }
+// A pointwise node, seen from the input that the sums reach.
+struct Link {
+  const Node* node;
+  PointwiseOp op;
+  TensorPtr operand;
+  TensorPtr output;
+
+  std::optional<float> constant() const {
+    return operand && operand->get_value() ? std::optional(constant_of(*operand)) : std::nullopt;
+  }
+};
+
+// False if the link is no step that the side can take next.
+bool add_step(EpilogueSide& side, const Link& link) {
+  const PointwiseOp& op = link.op;
+  const std::optional<float> constant = link.constant();
+  if (side.shift != 0) return false;
+  if (op.mode == ADD && constant) {
+    side.shift = *constant;
+    return true;
+  }
+  if (side.activation != IDENTITY) return false;
+  if (with_activation(op.mode, op.coefficient, [](const auto&) {})) {
+    side.activation = op.mode;
+    side.beta = op.coefficient;
+    return true;
+  }
+  const EpilogueSide open;
+  std::pair bounds(op.lower_clip, op.upper_clip);
+  if (constant && (op.mode == MAX || op.mode == MIN)) {
+    bounds = op.mode == MAX ? std::pair(*constant, open.upper) : std::pair(open.lower, *constant);
+  } else if (op.mode != RELU_FWD || op.slope != 0) {
+    return false;
+  }
+  const auto [lower, upper] = bounds;
+  if (!(lower <= upper)) return false;
+  side.lower = clamped(side.lower, lower, upper);
+  side.upper = clamped(side.upper, lower, upper);
+  side.clamps = true;
+  return true;
+}
 
 class ChainFinder {
  public:
@@ -21,11 +62,16 @@ class ChainFinder {
 
   EpilogueChain from(const TensorPtr& sums) const {
     EpilogueChain chain{sums};
-    extend(chain, kBothSides);
-    if (const std::optional<EpilogueChain> gated = with_gate(chain)) {
-      chain = *gated;
-      extend(chain, 1);
-    }
+    Epilogue& epilogue = chain.epilogue;
+    chain.scale = take_operand(chain, MUL);
+    chain.bias = take_operand(chain, ADD);
+    take_steps(chain, epilogue.sides[0]);
+    epilogue.sides[1] = epilogue.sides[0];
+    chain = with_gate(chain).value_or(chain);
+    chain.last = take_operand(chain, MUL);
+    epilogue.last_multiplies = chain.last != nullptr;
+    if (!chain.last) chain.last = take_operand(chain, ADD);
+    epilogue.is_present = !chain.nodes.empty();
     return chain;
   }
 
@@ -39,14 +85,13 @@ class ChainFinder {
                                                                       : std::vector<const Node*>();
   }
 
-  std::optional<Link> link_after(const TensorPtr& tensor, uint8_t sides) const {
+  std::optional<Link> link_after(const TensorPtr& tensor) const {
     const std::vector<const Node*> readers = readers_of(tensor);
     const auto* node = readers.size() == 1
                            ? std::get_if<graph::PointwiseAttributes>(&readers[0]->attributes)
                            : nullptr;
-    if (node == nullptr || !with_epilogue_function({node->get_mode()}, [](const auto&) {}))
-      return std::nullopt;
-    // The binary modes among them commute.
+    if (node == nullptr) return std::nullopt;
+    // The binary modes that an epilogue has all commute.
     const TensorPtr operand =
         node->get_input_0() == tensor ? node->get_input_1() : node->get_input_0();
     const DataType type = edges_.storage_type(node->get_output_0());
@@ -54,71 +99,57 @@ class ChainFinder {
         (!is_wide_float(type) && type != DataType::FP8_E4M3 && type != DataType::FP8_E5M2) ||
         (operand && !operand->get_value() && !is_wide_float(operand->get_data_type())))
       return std::nullopt;
-    return Link{readers[0], operand, sides};
+    return Link{readers[0], op_of(*node), operand, node->get_output_0()};
   }
 
-  static bool fits(const std::vector<Link>& links) {
-    const auto has_buffer = [](const Link& link) {
-      return link.operand && !link.operand->get_value();
-    };
-    return links.size() <= Epilogue::kMostStages &&
-           std::ranges::count_if(links, has_buffer) <= Epilogue::kMostOperands;
+  static void take(EpilogueChain& chain, const Link& link) {
+    chain.nodes.push_back(link.node);
+    chain.output = link.output;
   }
 
-  void extend(EpilogueChain& chain, uint8_t sides) const {
-    while (const std::optional<Link> link = link_after(chain.output, sides)) {
-      chain.links.push_back(*link);
-      if (!fits(chain.links)) {
-        chain.links.pop_back();
-        return;
-      }
-      chain.output = output_of(*link);
-    }
+  // Null unless the next node has this mode.
+  TensorPtr take_operand(EpilogueChain& chain, PointwiseMode mode) const {
+    const std::optional<Link> link = link_after(chain.output);
+    if (!link || link->op.mode != mode) return nullptr;
+    take(chain, *link);
+    return link->operand;
   }
 
-  // Two slices that take every column once between them, as halves or by turns.
-  bool add_slices(EpilogueChain& chain) const {
-    chain.slices = readers_of(chain.output);
-    const auto slice_at = [&](int side) {
-      return std::get_if<graph::SliceAttributes>(&chain.slices[side]->attributes);
-    };
-    if (chain.slices.size() != 2 || slice_at(0) == nullptr || slice_at(1) == nullptr) return false;
-    if (slice_at(0)->get_start() != 0) std::swap(chain.slices[0], chain.slices[1]);
-    graph::Dims dims = chain.output->get_dim();
-    if (dims.back() % 2 != 0) return false;
-    dims.back() /= 2;
-    const int64_t step = slice_at(0)->get_step().value_or(1);
-    chain.gate_step = step == 2 ? 2 : 1;
-    chain.gate_distance = step == 2 ? 1 : dims.back();
-    const auto is_side = [&](int side) {
-      const graph::SliceAttributes& slice = *slice_at(side);
-      return slice.get_y()->get_dim() == dims && slice.get_start() == side * chain.gate_distance &&
-             slice.get_step().value_or(1) == chain.gate_step;
-    };
-    return is_side(0) && is_side(1);
+  void take_steps(EpilogueChain& chain, EpilogueSide& side) const {
+    for (std::optional<Link> link; (link = link_after(chain.output)) && add_step(side, *link);)
+      take(chain, *link);
   }
 
-  // Each side may have stages of its own, until one node takes both.
+  // Two slices that take every column once between them, as halves or by turns, then each side's
+  // own steps, then their product.
   std::optional<EpilogueChain> with_gate(EpilogueChain chain) const {
-    if (!add_slices(chain)) return std::nullopt;
-    for (Link& link : chain.links) link.is_before_gate = true;
-    std::array<std::vector<Link>, 2> sides;
+    std::vector<const Node*> slices = readers_of(chain.output);
+    const auto slice_at = [&](int side) {
+      return std::get_if<graph::SliceAttributes>(&slices[side]->attributes);
+    };
+    graph::Dims dims = chain.output->get_dim();
+    if (slices.size() != 2 || slice_at(0) == nullptr || slice_at(1) == nullptr ||
+        dims.back() % 2 != 0)
+      return std::nullopt;
+    if (slice_at(0)->get_start() != 0) std::swap(slices[0], slices[1]);
+    dims.back() /= 2;
+    Epilogue& epilogue = chain.epilogue;
+    const bool alternates = slice_at(0)->get_step() == 2;
+    epilogue.gate_step = alternates ? 2 : 1;
+    epilogue.gate_distance = alternates ? 1 : dims.back();
+    std::array<TensorPtr, 2> ends;
     for (int side = 0; side < 2; ++side) {
-      TensorPtr tensor = outputs_of(*chain.slices[side]).front();
-      for (std::optional<Link> link;
-           sides[side].size() < Epilogue::kMostStages && (link = link_after(tensor, 1 << side));
-           tensor = output_of(*link))
-        sides[side].push_back(*link);
+      const graph::SliceAttributes& slice = *slice_at(side);
+      if (slice.get_y()->get_dim() != dims || slice.get_start() != side * epilogue.gate_distance ||
+          slice.get_step().value_or(1) != epilogue.gate_step)
+        return std::nullopt;
+      chain.nodes.push_back(slices[side]);
+      chain.output = slice.get_y();
+      take_steps(chain, epilogue.sides[side]);
+      ends[side] = chain.output;
     }
-    const auto join = std::ranges::find_first_of(sides[0], sides[1], {}, &Link::node, &Link::node);
-    if (join == sides[0].end()) return std::nullopt;
-    const Node* joining = join->node;
-    for (const std::vector<Link>& links : sides)
-      chain.links.insert(chain.links.end(), links.begin(),
-                         std::ranges::find(links, joining, &Link::node));
-    chain.links.push_back({.node = joining, .sides = 1, .joins_sides = true});
-    chain.output = output_of(chain.links.back());
-    return fits(chain.links) ? std::optional(chain) : std::nullopt;
+    if (!link_after(ends[0]) || take_operand(chain, MUL) != ends[0]) return std::nullopt;
+    return chain;
   }
 
   const Edges& edges_;

@@ -9,19 +9,12 @@
 namespace blockscale {
 
 struct EpilogueChain {
-  struct Link {
-    const graph::Node* node;
-    graph::TensorPtr operand;  // The input from outside the chain, if any.
-    uint8_t sides = kBothSides;
-    bool is_before_gate = false;
-    bool joins_sides = false;
-  };
-
   graph::TensorPtr output;
-  std::vector<Link> links;
-  std::vector<const graph::Node*> slices;
-  int gate_step = 0;
-  int64_t gate_distance = 0;
+  std::vector<const graph::Node*> nodes;
+  Epilogue epilogue;  // Without its views, which are those of these tensors.
+  graph::TensorPtr scale;
+  graph::TensorPtr bias;
+  graph::TensorPtr last;
 };
 
 // The longest that starts at `sums` and has only nodes of `free_nodes`.

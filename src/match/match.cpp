@@ -9,7 +9,9 @@
 #include "base/failure.hpp"
 #include "graph/nodes.hpp"
 #include "graph/strides.hpp"
+#include "match/attributes.hpp"
 #include "match/epilogue_chain.hpp"
+#include "match/swizzle.hpp"
 #include "problem/fold_table.hpp"
 #include "problem/simplify.hpp"
 
@@ -21,18 +23,6 @@ using graph::Node;
 using graph::TensorPtr;
 using Dequantize = graph::BlockScaleDequantizeAttributes;
 using Quantize = graph::BlockScaleQuantizeAttributes;
-
-Shape shape_of(const TensorPtr& tensor) {
-  Shape shape{static_cast<int>(tensor->get_dim().size())};
-  std::ranges::copy(tensor->get_dim(), shape.dims.begin());
-  return shape;
-}
-
-float constant_of(DataType type, double value) {
-  const TypeInfo info = type_info(type);
-  const auto single = static_cast<float>(value);
-  return info.encoding == Encoding::kUnsupported ? single : decode(info, encode(info, single));
-}
 
 // The axis of x along which a node's fold table has its rows. Throws if the table cannot be x's.
 int checked_table_axis(const Dequantize& node) {
@@ -51,10 +41,11 @@ int checked_table_axis(const Dequantize& node) {
             (dims[at] == 1 || x.get_stride()[at] == packed[at]) &&
             (scale.get_dim()[at] == 1 || scale.get_stride()[at] * kFoldBlock == packed[at] * block);
   }
-  if (!fits || block_extents(node)[axis] != kFoldBlock) {
+  if (!fits || node.get_scale_layout() != ScaleLayout::PLAIN ||
+      block_extents(node)[axis] != kFoldBlock) {
     fail_invalid(
         describe(table), " is a fold table, which needs ", describe(x), " and ", describe(scale),
-        " to be dense, in one order, with an fp8_e8m0 scale for each 32 contiguous elements");
+        " to be dense, in one order, with a plain fp8_e8m0 scale for each 32 contiguous elements");
   }
   const int64_t bytes = FoldTableLayout(x.get_volume() / dims[axis], dims[axis]).bytes;
   if (table.get_data_type() != DataType::UINT8 || table.get_dim() != Dims{bytes} ||
@@ -68,24 +59,6 @@ int checked_table_axis(const Dequantize& node) {
 
 bool rounds_to_few_bits(DataType type) {
   return type == DataType::BFLOAT16 || type == DataType::FP8_E4M3 || type == DataType::FP8_E5M2;
-}
-
-// Whether each element is read only for the result in its own place, and before that is written.
-template <class SomeProblem>
-bool reads_in_step(SomeProblem& problem, const View* view) {
-  if constexpr (std::is_same_v<SomeProblem, MatmulProblem>)
-    return std::ranges::count(problem.result_views(), view) > 0;
-  return std::is_same_v<SomeProblem, PointwiseProblem>;
-}
-
-PointwiseOp op_of(const graph::PointwiseAttributes& node) {
-  PointwiseOp op{node.get_mode()};
-  op.lower_clip = node.get_relu_lower_clip().value_or(op.lower_clip);
-  op.upper_clip = node.get_relu_upper_clip().value_or(op.upper_clip);
-  op.slope = node.get_relu_lower_clip_slope().value_or(op.slope);
-  for (const auto& value : {node.get_swish_beta(), node.get_elu_alpha(), node.get_softplus_beta()})
-    op.coefficient = value.value_or(op.coefficient);
-  return op;
 }
 
 class Matcher {
@@ -103,11 +76,11 @@ class Matcher {
     }
     // A real input is an argument of the plan even if no result depends on it.
     for (const TensorPtr& tensor : tensors_of(model)) {
-      if (!tensor->get_is_virtual() && !tensor->get_value()) slot_of(tensor);
+      if (!tensor->get_is_virtual() && !tensor->get_value()) program_.slot_of(tensor);
     }
   }
 
-  Program take_program() { return std::move(program_); }
+  Program take_program() { return program_.take_program(); }
 
  private:
   struct Matmul {
@@ -122,8 +95,7 @@ class Matcher {
       const auto* matmul = std::get_if<graph::MatmulAttributes>(&node->attributes);
       if (matmul == nullptr) continue;
       EpilogueChain chain = find_epilogue(edges_, matmul->get_c(), free_nodes_);
-      for (const Node* slice : chain.slices) free_nodes_.erase(slice);
-      for (const EpilogueChain::Link& link : chain.links) free_nodes_.erase(link.node);
+      for (const Node* taken : chain.nodes) free_nodes_.erase(taken);
       const Node* last = edges_.producer(chain.output);
       matmuls_.emplace(last, Matmul{matmul, std::move(chain)});
     }
@@ -187,49 +159,25 @@ class Matcher {
     return nodes;
   }
 
-  int slot_of(const TensorPtr& tensor) {
-    const auto [found, is_new] = slots_.emplace(tensor, static_cast<int>(program_.slots.size()));
-    if (!is_new) return found->second;
-    Slot slot{tensor->get_uid(), tensor->get_name(), edges_.storage_type(tensor), tensor->get_dim(),
-              tensor->get_stride()};
-    slot.is_output = edges_.producer(tensor) != nullptr;
-    slot.is_in_workspace = tensor->get_is_virtual();
-    slot.first_use = slot.last_use = program_.problems.size();
-    const int64_t alignment = tensor->get_alignment();
-    slot.alignment = static_cast<int>(std::min(alignment & -alignment, RegionPlanner::kAlignment));
-    if (slot.is_in_workspace) {
-      slot.strides = graph::strides_in_order(slot.dims, graph::stride_order(slot.strides));
-      slot.alignment = RegionPlanner::kAlignment;
-    }
-    program_.slots.push_back(std::move(slot));
-    return found->second;
-  }
+  View view_of(const TensorPtr& tensor, int rank) { return program_.view_of(tensor, rank); }
 
-  // The tensor's axes align with the last of `rank`; an axis of extent 1 broadcasts.
-  View view_of(const TensorPtr& tensor, int rank) {
-    View view;
-    if (!tensor) return view;
-    if (const std::optional<double>& value = tensor->get_value()) {
-      view.type = DataType::FLOAT;
-      view.constant = constant_of(tensor->get_data_type(), *value);
-      return view;
+  template <class BlockScale>
+  View scales_of(const BlockScale& node, int rank) {
+    TensorPtr& plain = plain_scales_[&node];
+    if (!is_swizzled(node)) plain = node.get_scale();
+    if constexpr (std::is_same_v<BlockScale, Quantize>) {
+      if (!plain) plain = stage_swizzled(node, program_);
+    } else {
+      if (!plain) plain = read_swizzled(node, program_);
     }
-    view.slot = slot_of(tensor);
-    const Slot& slot = program_.slots[view.slot];
-    view.type = slot.type;
-    view.alignment = slot.alignment;
-    const size_t skipped = rank - slot.dims.size();
-    for (size_t axis = 0; axis < slot.dims.size(); ++axis) {
-      view.stride[skipped + axis] = slot.dims[axis] == 1 ? 0 : slot.strides[axis];
-    }
+    View view = view_of(plain, rank);
+    std::ranges::copy(block_extents(node), view.block.begin());
     return view;
   }
 
   Operand operand_of(const Dequantize& node, int rank) {
-    Operand operand{view_of(node.get_x(), rank), view_of(node.get_scale(), rank),
-                    view_of(node.get_global_scale(), rank)};
-    std::ranges::copy(block_extents(node), operand.scale.block.begin());
-    return operand;
+    return {view_of(node.get_x(), rank), scales_of(node, rank),
+            view_of(node.get_global_scale(), rank)};
   }
 
   Operand matmul_operand(const TensorPtr& tensor, const Shape& shape, bool transpose) {
@@ -249,24 +197,13 @@ class Matcher {
     return operand;
   }
 
-  template <class SomeProblem>
-  void add(SomeProblem problem) {
-    for (const View* view : problem.views()) {
-      if (view->slot < 0) continue;
-      Slot& slot = program_.slots[view->slot];
-      slot.last_use = program_.problems.size();
-      slot.has_only_pointwise_uses &= reads_in_step(problem, view);
-    }
-    program_.problems.emplace_back(problem);
-  }
-
   void lower(const Dequantize& node) {
     DequantizeProblem problem{shape_of(node.get_x())};
     problem.x = operand_of(node, problem.shape.rank);
     problem.y = view_of(node.get_y(), problem.shape.rank);
     simplify_elementwise(problem.shape, problem.views(), fastest_axis(problem.shape, problem.y),
                          problem.x.data);
-    add(problem);
+    program_.add(problem);
   }
 
   void lower(const Quantize& node) {
@@ -280,41 +217,52 @@ class Matcher {
       const int fastest = fastest_axis(shape, x);
       simplify_elementwise(search.shape, search.views(),
                            global.stride[fastest] == 0 ? fastest : axis, search.x);
-      add(search);
+      program_.add(search);
     }
     QuantizeProblem problem{shape,
                             x,
                             global,
                             view_of(node.get_y(), shape.rank),
-                            view_of(node.get_scale(), shape.rank),
+                            scales_of(node, shape.rank),
                             node.get_scale_rule()};
-    problem.scale.block[axis] = node.get_block_size().value_or(1);
     simplify_elementwise(problem.shape, problem.views(), axis, problem.x);
-    quantize_problems_[&node] = program_.problems.size();
-    add(problem);
+    quantize_problems_[&node] = program_.add(problem);
+    if (is_swizzled(node)) write_swizzled(node, plain_scales_.at(&node), program_);
   }
 
   Epilogue epilogue_of(const EpilogueChain& chain, int rank) {
-    Epilogue epilogue{0, chain.gate_step, chain.gate_distance};
-    int8_t operands = 0;
-    for (const EpilogueChain::Link& link : chain.links) {
-      const View view = view_of(link.operand, rank);
-      EpilogueStage& stage = epilogue.stages.at(epilogue.count++);
-      stage = {op_of(std::get<graph::PointwiseAttributes>(link.node->attributes)), view.constant,
-               link.joins_sides ? kSecondSideInput : kConstantInput, link.sides,
-               link.is_before_gate};
-      if (view.slot < 0) continue;
-      stage.input = operands++;
-      epilogue.operands.at(stage.input) = view;
-    }
+    Epilogue epilogue = chain.epilogue;
+    if (chain.scale) epilogue.scale = view_of(chain.scale, rank);
+    if (chain.bias) epilogue.bias = view_of(chain.bias, rank);
+    if (chain.last) epilogue.last = view_of(chain.last, rank);
     return epilogue;
+  }
+
+  static bool makes_mx_rows(const Quantize& node) {
+    return blocked_axis(node) == std::ssize(node.get_x()->get_dim()) - 1 &&
+           node.get_block_size() == 32 && node.get_scale()->get_data_type() == DataType::FP8_E8M0 &&
+           !node.get_global_scale() && !node.get_computed_global_scale();
+  }
+
+  // The node that alone reads a matmul's results, if it quantizes their rows to an MX format.
+  const Node* quantizer_of(const TensorPtr& results) const {
+    const std::vector<const Node*> readers = edges_.only_readers(results);
+    if (readers.size() != 1 || !free_nodes_.contains(readers[0]) ||
+        edges_.storage_type(results) != DataType::FLOAT)
+      return nullptr;
+    const auto* node = std::get_if<Quantize>(&readers[0]->attributes);
+    return node != nullptr && makes_mx_rows(*node) ? readers[0] : nullptr;
+  }
+
+  ResultTarget target_of(const Quantize& node, int rank) {
+    return {view_of(node.get_y(), rank), scales_of(node, rank), node.get_scale_rule()};
   }
 
   OperandSource source_of(const TensorPtr& a, const MatmulProblem& problem) {
     const Dequantize* back = absorbed_by_matmul(a);
     const auto* there = back == nullptr ? nullptr : edges_.producer_as<Quantize>(back->get_x());
     if (there == nullptr || there->get_y() != back->get_x() ||
-        there->get_scale() != back->get_scale())
+        there->get_scale() != back->get_scale() || is_swizzled(*there) || is_swizzled(*back))
       return {};
     const auto has_one_reader = [&](const TensorPtr& tensor) {
       return edges_.only_readers(tensor).size() == 1;
@@ -322,8 +270,7 @@ class Matcher {
     const int last = problem.shape.rank - 1;
     const auto& [data, scale, global] = problem.a;
     if (!std::ranges::all_of(std::array{a, back->get_x(), back->get_scale()}, has_one_reader) ||
-        blocked_axis(*there) != last || there->get_block_size() != 32 || scale.block[last] != 32 ||
-        scale.type != DataType::FP8_E8M0 || global.is_present())
+        !makes_mx_rows(*there) || scale.block[last] != 32 || global.is_present())
       return {};
     View values = view_of(there->get_x(), last + 1);
     values.block = data.block;
@@ -345,8 +292,12 @@ class Matcher {
     problem.c = view_of(chain.output, problem.shape.rank);
     problem.b_table = table_of(node.get_b(), problem.shape.rank);
     problem.allows_fp8_sums = !node.get_exact() && !precise_.contains(node.get_c());
-    if (!problem.is_grouped()) simplify_matmul(problem);
-    add(problem);
+    const Node* next = quantizer_of(chain.output);
+    if (next != nullptr)
+      problem.c_target = target_of(std::get<Quantize>(next->attributes), problem.shape.rank);
+    simplify_matmul(problem);
+    program_.add(problem);
+    if (free_nodes_.erase(next) > 0) lower(std::get<Quantize>(next->attributes));
   }
 
   void lower(const graph::PointwiseAttributes& node) {
@@ -356,7 +307,7 @@ class Matcher {
                   view_of(node.get_input_2(), rank)};
     problem.out = view_of(node.get_output_0(), rank);
     problem.op = op_of(node);
-    add_pointwise(problem);
+    program_.add_pointwise(problem);
   }
 
   void lower(const graph::SliceAttributes& node) {
@@ -367,22 +318,16 @@ class Matcher {
     x.alignment = static_cast<int>(std::gcd(x.alignment, x.offset));
     x.stride[axis] *= problem.shape.dims[axis] == 1 ? 0 : node.get_step().value_or(1);
     problem.out = view_of(node.get_y(), problem.shape.rank);
-    add_pointwise(problem);
-  }
-
-  void add_pointwise(PointwiseProblem problem) {
-    simplify_elementwise(problem.shape, problem.views(), fastest_axis(problem.shape, problem.out),
-                         problem.out);
-    add(problem);
+    program_.add_pointwise(problem);
   }
 
   Edges edges_;
   std::unordered_set<const Node*> free_nodes_;       // Those that run, and are in no epilogue.
   std::unordered_map<const Node*, Matmul> matmuls_;  // By the last node of their epilogue.
   std::unordered_map<const Quantize*, size_t> quantize_problems_;
+  std::unordered_map<const void*, TensorPtr> plain_scales_;  // By node.
   std::unordered_set<TensorPtr> precise_;
-  std::unordered_map<TensorPtr, int> slots_;
-  Program program_;
+  ProgramBuilder program_{edges_};
 };
 
 }  // namespace

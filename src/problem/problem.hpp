@@ -87,6 +87,17 @@ struct OperandSource {
   bool operator==(const OperandSource&) const = default;
 };
 
+// The MX blocks along N that the next problem makes of a matmul's results, which nothing else
+// reads. An engine may write them in place of c, and then says so in its step.
+struct ResultTarget {
+  View codes;
+  View scales;
+  ScaleRule rule = ScaleRule::RCEIL;
+
+  BLOCKSCALE_INLINE bool is_present() const { return codes.is_present(); }
+  bool operator==(const ResultTarget&) const = default;
+};
+
 // c[m, n] = sum over k of a[m, k] * b[n, k]. With K last in both operands, one piece of code serves
 // either. `shape` is that of the sums; the operands share its batch axes.
 struct MatmulProblem {
@@ -105,6 +116,7 @@ struct MatmulProblem {
   View bias;
   Epilogue epilogue;  // It covers those later rows too.
   OperandSource a_source;
+  ResultTarget c_target;
 
   BLOCKSCALE_INLINE int64_t m() const { return shape.rows(); }
   BLOCKSCALE_INLINE int64_t n() const { return shape.columns(); }
@@ -116,14 +128,25 @@ struct MatmulProblem {
   }
   // Those with an element for each sum or result.
   std::array<View*, 4> result_views() {
-    auto& [first, second, third] = epilogue.operands;
-    return {&c, &first, &second, &third};
+    return {&c, &epilogue.scale, &epilogue.bias, &epilogue.last};
   }
-  std::array<View*, 14> views() {
-    auto& [first, second, third] = epilogue.operands;
-    return {&c,        &first,        &second,          &third,  &a.data,
-            &a.scale,  &a.global,     &a_source.values, &b.data, &b.scale,
-            &b.global, &b_table.view, &group_ends,      &bias};
+  std::array<View*, 16> views() {
+    return {&c,
+            &epilogue.scale,
+            &epilogue.bias,
+            &epilogue.last,
+            &c_target.codes,
+            &c_target.scales,
+            &a.data,
+            &a.scale,
+            &a.global,
+            &a_source.values,
+            &b.data,
+            &b.scale,
+            &b.global,
+            &b_table.view,
+            &group_ends,
+            &bias};
   }
   bool operator==(const MatmulProblem&) const = default;
 };
@@ -145,6 +168,7 @@ inline MatmulProblem with_operands_swapped(MatmulProblem problem) {
   std::swap(problem.a, problem.b);
   problem.b_table = {};
   problem.a_source = {};
+  problem.c_target = {};
   std::swap(problem.shape.dims[rows], problem.shape.dims[rows + 1]);
   for (View* view : problem.result_views()) std::swap(view->stride[rows], view->stride[rows + 1]);
   return problem;

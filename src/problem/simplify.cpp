@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 namespace blockscale {
@@ -60,8 +61,9 @@ bool fold_last_batch_axis(MatmulProblem& problem) {
   Shape& shape = problem.shape;
   const int axis = shape.rank - 3;
   if (axis < 0 || !is_constant_along(problem.b, axis)) return false;
-  std::vector row_views{&problem.a.data, &problem.a.scale, &problem.a.global,
-                        &problem.a_source.values};
+  std::vector row_views{&problem.a.data,         &problem.a.scale,
+                        &problem.a.global,       &problem.a_source.values,
+                        &problem.c_target.codes, &problem.c_target.scales};
   std::ranges::copy(problem.result_views(), std::back_inserter(row_views));
   for (View* view : row_views) {
     if (problem.m() == 1) {
@@ -74,6 +76,31 @@ bool fold_last_batch_axis(MatmulProblem& problem) {
   shape.dims[axis + 1] *= shape.dims[axis];
   drop_axis(shape, problem.views(), axis);
   return true;
+}
+
+// Kernels read a scale or a bias once for a column. One that varies down the rows and ends the
+// epilogue does as well in the last operand's place.
+void move_varying_term_last(Epilogue& epilogue, int row_axis) {
+  if (epilogue.is_gated() || epilogue.last.is_present() || epilogue.sides[0] != EpilogueSide())
+    return;
+  const bool is_scale = !epilogue.bias.is_present();
+  View& term = is_scale ? epilogue.scale : epilogue.bias;
+  if (term.stride[row_axis] == 0) return;
+  epilogue.last = std::exchange(term, is_scale ? Epilogue().scale : Epilogue().bias);
+  epilogue.last_multiplies = is_scale;
+}
+
+void simplify_batches(MatmulProblem& problem) {
+  Shape& shape = problem.shape;
+  for (int axis = shape.rank - 3; axis >= 0; --axis) {
+    if (shape.dims[axis] == 1) {
+      drop_axis(shape, problem.views(), axis);
+    } else if (axis < shape.rank - 3) {
+      merge_into_next(shape, problem.views(), axis);
+    }
+  }
+  while (fold_last_batch_axis(problem)) {
+  }
 }
 
 }  // namespace
@@ -99,21 +126,13 @@ void simplify_elementwise(Shape& shape, Views views, int last_axis, const View& 
 }
 
 void simplify_matmul(MatmulProblem& problem) {
-  Shape& shape = problem.shape;
-  for (int axis = shape.rank - 3; axis >= 0; --axis) {
-    if (shape.dims[axis] == 1) {
-      drop_axis(shape, problem.views(), axis);
-    } else if (axis < shape.rank - 3) {
-      merge_into_next(shape, problem.views(), axis);
-    }
-  }
-  while (fold_last_batch_axis(problem)) {
-  }
-  const int rows = shape.rank - 2;
-  if (problem.n() > 1 && problem.m() > 1 && !problem.epilogue.is_gated() &&
+  if (!problem.is_grouped()) simplify_batches(problem);
+  const int rows = problem.shape.rank - 2;
+  if (problem.n() > 1 && problem.m() > 1 && !problem.is_grouped() && !problem.epilogue.is_gated() &&
       std::abs(problem.c.stride[rows]) < std::abs(problem.c.stride[rows + 1])) {
     problem = with_operands_swapped(problem);
   }
+  move_varying_term_last(problem.epilogue, rows);
 }
 
 }  // namespace blockscale

@@ -15,8 +15,8 @@ int fastest_axis(const Shape& shape, const View& view);
 void simplify_elementwise(Shape& shape, std::span<View* const> views, int last_axis,
                           const View& guide);
 
-// Merges batch axes, and folds them into M where all batches share one b. A column-major c
-// becomes a row-major one, with the operands swapped.
+// Without groups, merges batch axes, and folds them into M where all batches share one b. A
+// column-major c becomes a row-major one, with the operands swapped.
 void simplify_matmul(MatmulProblem& problem);
 
 }  // namespace blockscale

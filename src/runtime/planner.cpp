@@ -70,6 +70,10 @@ void drop_absorbed_steps(Plan::State& plan) {
   for (size_t at = 0; at < problems.size(); ++at) {
     if (plan.steps[at].quantizes_input)
       absorbed.insert(std::get<MatmulProblem>(problems[at]).a_source.problem);
+    if (!plan.steps[at].quantizes_output) continue;
+    absorbed.insert(at + 1);
+    // The FP32 results need no room.
+    std::ranges::fill(plan.program.slots[std::get<MatmulProblem>(problems[at]).c.slot].strides, 0);
   }
   for (const size_t at : absorbed) {
     problems.erase(problems.begin() + static_cast<ptrdiff_t>(at));
@@ -80,7 +84,12 @@ void drop_absorbed_steps(Plan::State& plan) {
 std::variant<Offer, Declined> ask(const Engine& engine, const Program& program,
                                   const Device& device) {
   Offer offer{engine.name, {}};
-  for (const Problem& problem : program.problems) {
+  for (Problem problem : program.problems) {
+    // Values that a matmul quantizes as it makes them are never there for the next to read.
+    auto* matmul = std::get_if<MatmulProblem>(&problem);
+    if (matmul != nullptr && matmul->a_source.problem > 0 &&
+        offer.steps[matmul->a_source.problem - 1].quantizes_output)
+      matmul->a_source = {};
     Answer answer = engine.plan(problem, device);
     if (const auto* declined = std::get_if<Declined>(&answer)) return *declined;
     offer.steps.push_back(std::get<Step>(std::move(answer)));

@@ -69,7 +69,7 @@ def require_gpu():
 def forget_plans():
     for cache in (_matmul_plan.plan_matmul, _quantize._plan, _tensor._dequantize_plan):
         cache.cache_clear()
-    _shortcuts.known.clear()
+    _shortcuts.clear()
 
 
 def make_target(name, monkeypatch):

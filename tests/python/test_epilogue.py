@@ -153,6 +153,68 @@ def test_quantizing_the_input_gives_the_same_bits(route, form, dtype, shape, rng
     assert len(steps) == (1 if "fold" in steps[-1] or "fused" in steps[-1] else 2)
 
 
+@pytest.mark.parametrize("m", [5, 60, 300])
+def test_a_quantized_input_is_there_for_results_that_are_computed_again(route, m, rng):
+    x = route.put(normal(rng, m, 512).astype(BF16))
+    w = route.quantize(normal(rng, 200, 512), "mxfp8")
+    w.scales[::7, 1] = 3
+    fused = bs.linear(x, w, quantize_input="mxfp8")
+    assert_close(fused, oracle.real(bs.quantize(x, "mxfp8")) @ oracle.real(w).T)
+
+
+@pytest.mark.parametrize("form", oracle.FORMATS)
+@pytest.mark.parametrize("activation", [None, *GATED])
+@pytest.mark.parametrize("shape", [(3, 64), (70, 1088), (2, 300, 448)])
+def test_a_quantized_result(route, form, activation, shape, rng):
+    """Sums of small integers are exact on every route, so the bytes are those of FP32 results."""
+    *batch, m, n = shape
+    a = route.quantize(rng.integers(-2, 3, (*batch, m, 96)).astype("f"), "mxfp8")
+    sizes = np.exp2(rng.integers(-6, 0, (n, 1)))
+    b = route.quantize((rng.integers(-2, 3, (*batch, n, 96)) * sizes).astype("f"), "mxfp4").mT
+    a.scales[..., 1, 2] = 255
+    options = {"activation": activation, "bias": route.put(normal(rng, n)) if activation else None}
+    wanted = bs.quantize(route.matmul(a, b, **options), form)
+    out = bs.quantize(route.poisoned(wanted.shape, np.float32), form)
+    out.data[...] = 0xAA
+    with bs.record_plans() as plans:
+        route.matmul(a, b, out=out, **options)
+    for have, want in ((out.data, wanted.data), (out.scales, wanted.scales)):
+        np.testing.assert_array_equal(oracle.to_numpy(have), oracle.to_numpy(want))
+    steps = plans[0].steps
+    assert (len(steps) == 1) == (form != "nvfp4" and (route.device == "cpu" or "fold" in steps[0]))
+
+
+def test_two_layers_with_quantized_values_between_them(route, rng):
+    graph = bs.Graph()
+    buffers = {}
+
+    def operand(q):
+        data = graph.tensor(q.shape, "fp8_e4m3", dense_strides(q.shape, q.axis))
+        scales = graph.tensor(q.scales.shape, "fp8_e8m0", dense_strides(q.scales.shape, q.axis))
+        buffers.update({data: q.data, scales: q.scales})
+        return graph.block_scale_dequantize(data, scales, 32)
+
+    def dense_strides(shape, axis):
+        return (shape[1], 1) if axis == 1 else (1, shape[0])
+
+    x, up, down = (
+        route.quantize(rng.integers(-2, 3, shape).astype("f"), "mxfp8")
+        for shape in ((130, 64), (160, 64), (48, 160))
+    )
+    hidden = graph.pointwise("relu_fwd", graph.matmul(operand(x), operand(up.T)))
+    codes, scales = graph.block_scale_quantize(hidden, 32)
+    codes.set_data_type("fp8_e4m3"), scales.set_data_type("fp8_e8m0")
+    result = graph.matmul(graph.block_scale_dequantize(codes, scales, 32), operand(down.T))
+    buffers[result.set_output(True).set_data_type("bfloat16")] = route.poisoned((130, 48), BF16)
+    plan = graph.build(route.device)
+    plan.execute(buffers)
+    between = np.maximum(oracle.real(x) @ oracle.real(up).T, 0).astype("f")
+    exact = oracle.real(bs.quantize(between, "mxfp8")) @ oracle.real(down).T
+    oracle.assert_rms_bound(buffers[result], exact)
+    assert sum(step.startswith("matmul") for step in plan.steps) == 2
+    assert len(plan.steps) == 2 or (route.device == "cuda" and "fold" not in plan.steps[0])
+
+
 def run_graph(target, build, inputs, rng):
     """`build` maps a graph and random inputs of the given dims to outputs."""
     graph = bs.Graph()
@@ -175,16 +237,57 @@ def assert_near(result, exact):
 
 def test_a_chain_ends_where_its_values_are_needed(target, rng):
     def build(graph, a, b, c):
-        kept = graph.pointwise("gelu_fwd", graph.pointwise("max_op", c, graph.matmul(a, b)))
+        kept = graph.pointwise("gelu_fwd", graph.pointwise("add", c, graph.matmul(a, b)))
         twice = graph.pointwise("add", graph.matmul(a, b), kept)
         return kept, graph.pointwise("mul", twice, twice)
 
     (a, b, c), (kept, last), kinds = run_graph(target, build, [(5, 8), (8, 7), (5, 1)], rng)
-    larger = np.maximum(a @ b, c)
-    exact = larger / 2 * (1 + np.vectorize(math.erf)(larger / math.sqrt(2)))
+    biased = a @ b + c
+    exact = biased / 2 * (1 + np.vectorize(math.erf)(biased / math.sqrt(2)))
     assert_near(kept, exact)
     assert_near(last, (a @ b + exact) ** 2)
     assert kinds == ["matmul", "matmul", "pointwise"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_chain_of_pointwise_nodes(route, seed, rng):
+    """Whichever part of it is fused. Operands are constants, rows, columns or matrices."""
+    graph = bs.Graph()
+    m, n = [(9, 40), (140, 72)][seed % 2]
+    a, b = (route.quantize(rng.integers(-2, 3, (rows, 32)).astype("f"), "mxfp8") for rows in (m, n))
+    buffers = {}
+
+    def declare(array, data_type, transposed=False):
+        shape, strides = tuple(array.shape), (array.shape[1], 1)
+        step = -1 if transposed else 1
+        tensor = graph.tensor(shape[::step], data_type, strides[::step])
+        buffers[tensor] = array
+        return tensor
+
+    left, right = (
+        graph.block_scale_dequantize(
+            declare(q.data, "fp8_e4m3", q is b), declare(q.scales, "fp8_e8m0", q is b), 32
+        )
+        for q in (a, b)
+    )
+    values, exact = graph.matmul(left, right), oracle.real(a) @ oracle.real(b).T
+    binary = {"mul": np.multiply, "add": np.add, "max_op": np.maximum, "min_op": np.minimum}
+    for mode in ("mul", "add", "max_op", "min_op", "swish_fwd", "add", "mul", "add"):
+        if rng.random() < 0.4:
+            continue
+        if mode not in binary:
+            values, exact = graph.pointwise(mode, values, swish_beta=0.7), oracle.silu(exact, 0.7)
+            continue
+        other = normal(rng, *[(1, 1), (1, 1), (1, n), (m, 1), (m, n)][rng.integers(5)])
+        other = (other + {"max_op": -3, "min_op": 3}.get(mode, 0)).astype(np.float16)
+        if other.size == 1:
+            operand = graph.scalar(other.item())
+        else:
+            operand = declare(route.put(other), "half")
+        values, exact = graph.pointwise(mode, values, operand), binary[mode](exact, other)
+    buffers[values.set_output(True).set_data_type("bfloat16")] = route.poisoned((m, n), BF16)
+    graph.build(route.device).execute(buffers)
+    np.testing.assert_allclose(oracle.real(buffers[values]), exact, rtol=2**-8, atol=1e-4)
 
 
 def test_a_gate_of_two_matmuls_and_a_chain_too_long_to_fuse(target, rng):
@@ -215,11 +318,14 @@ def test_only_halves_and_neighbours_are_gates(target, first, second, is_gate, rn
     def build(graph, a, b, c):
         sums = graph.matmul(a, b)
         gate = graph.pointwise("relu_fwd", graph.slice(sums, *first))
-        return [graph.pointwise("mul", graph.pointwise("add", graph.slice(sums, *second), c), gate)]
+        up = graph.pointwise("add", graph.slice(sums, *second), graph.scalar(0.5))
+        return [graph.pointwise("mul", c, graph.pointwise("mul", up, gate))]
 
     columns = len(range(12)[slice(*first)])
     (a, b, c), [result], kinds = run_graph(target, build, [(5, 8), (8, 12), (5, columns)], rng)
-    assert_near(result, np.maximum(a @ b, 0)[:, slice(*first)] * ((a @ b)[:, slice(*second)] + c))
+    assert_near(
+        result, np.maximum(a @ b, 0)[:, slice(*first)] * ((a @ b)[:, slice(*second)] + 0.5) * c
+    )
     assert (kinds == ["matmul"]) == is_gate
 
 

@@ -42,6 +42,7 @@ class BlockScaleDequantizeAttributes : public NodeAttributes<BlockScaleDequantiz
   BLOCKSCALE_ATTRIBUTE(TensorPtr, global_scale);
   // Optional UINT8 input from fold_weights(). It changes no value, and has no JSON form.
   BLOCKSCALE_ATTRIBUTE(TensorPtr, fold_table);
+  BLOCKSCALE_ATTRIBUTE(ScaleLayout, scale_layout);
   // Kept for porting; true is an error.
   BLOCKSCALE_ATTRIBUTE(bool, is_negative_scale);
   // One entry applies to the axis that the scale's shape shows to be blocked. Longer lists align
@@ -77,6 +78,7 @@ class BlockScaleQuantizeAttributes : public NodeAttributes<BlockScaleQuantizeAtt
   // Infer strides in which `axis` is contiguous. Dims never change.
   BLOCKSCALE_ATTRIBUTE(bool, transpose);
   BLOCKSCALE_ATTRIBUTE(ScaleRule, scale_rule);
+  BLOCKSCALE_ATTRIBUTE(ScaleLayout, scale_layout);
   // For FP8_E4M3 scales, at most one of these two FLOAT tensors. Each broadcasts against x and has
   // extent 1 along `axis`. The first is an input; the second is an output, found from x.
   BLOCKSCALE_ATTRIBUTE(TensorPtr, global_scale);

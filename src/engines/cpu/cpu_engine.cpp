@@ -35,14 +35,17 @@ Answer plan(const Problem& problem, const Device& device) {
   }
   const Kernels& kernels = choose_kernels();
   std::string route(kernels.name);
-  if (const auto* matmul = std::get_if<MatmulProblem>(&problem)) {
+  const auto* matmul = std::get_if<MatmulProblem>(&problem);
+  if (matmul != nullptr) {
     route += can_use_bf16(*matmul, kernels) ? ", packed as bf16" : ", packed as fp32";
   }
-  return std::visit(
+  Step step = std::visit(
       [&](const auto& each) {
         return host_step(route, each, [&kernels](const auto& bound) { run(bound, kernels); });
       },
       problem);
+  step.quantizes_output = matmul != nullptr && matmul->c_target.is_present();
+  return step;
 }
 
 }  // namespace blockscale::cpu

@@ -27,10 +27,32 @@ void dequantize(const DequantizeProblem& problem, const Span& span) {
   store_span(problem.y, problem.shape, span, values);
 }
 
-void apply(const PointwiseOp& op, float* x, const float* y, int count) {
-  with_epilogue_function(op, [&](auto function) {
-    for (int i = 0; i < count; ++i) x[i] = function(x[i], y[i], 0.F);
-  });
+void apply_epilogue(const MatmulProblem& problem, const Span& span,
+                    const std::array<float*, 2>& sides) {
+  const Epilogue& epilogue = problem.epilogue;
+  const auto count = static_cast<int>(span.count);
+  HWY_ALIGN Floats loaded;
+  const auto combine = [count](float* values, const float* others, const auto& function) {
+    for (int i = 0; i < count; ++i) values[i] = function(values[i], others[i]);
+  };
+  for (int side = 0; side < (epilogue.is_gated() ? 2 : 1); ++side) {
+    float* values = sides[side];
+    const auto apply_term = [&](const View& view, const auto& function) {
+      if (!view.is_present()) return;
+      load_line(epilogue.side_of(line_of(view, problem.shape, span), side), span.first, count,
+                loaded.data());
+      combine(values, loaded.data(), function);
+    };
+    apply_term(epilogue.scale, std::multiplies());
+    apply_term(epilogue.bias, std::plus());
+    epilogue.sides[side].for_each_step([values, count](auto step) {
+      for (int i = 0; i < count; ++i) values[i] = step(values[i]);
+    });
+  }
+  if (epilogue.is_gated()) combine(sides[0], sides[1], std::multiplies());
+  if (!epilogue.last.is_present()) return;
+  load_span(epilogue.last, problem.shape, span, loaded);
+  combine(sides[0], loaded.data(), [&](float x, float y) { return epilogue.with_last(x, y); });
 }
 
 void pointwise(const PointwiseProblem& problem, const Span& span) {
@@ -69,29 +91,49 @@ HWY_INLINE void scale_values(BlockScale scale, float* values, Count count) {
     values[i] = apply_scale(scale, values[i]);
 }
 
+// Writes the scales of a span's blocks in turn.
+class ScaleWriter {
+ public:
+  HWY_INLINE ScaleWriter(const QuantizeProblem& problem, const Span& span)
+      : element_(type_info(problem.y.type)),
+        type_(type_info(problem.scale.type)),
+        rule_(problem.rule),
+        global_(line_of(problem.global, problem.shape, span).load(0)),
+        scales_(line_of(problem.scale, problem.shape, span)),
+        offset_(scales_.offset(span.first)) {}
+
+  HWY_INLINE BlockScale write(uint32_t amax) {
+    const BlockScale scale = block_scale(element_, type_, rule_, amax, global_);
+    store_whole_code(scales_.base, offset_, type_.bits, scale.code);
+    offset_ += scales_.axis.stride;
+    return scale;
+  }
+
+ private:
+  TypeInfo element_;
+  TypeInfo type_;
+  ScaleRule rule_;
+  float global_;
+  Line scales_;
+  int64_t offset_;
+};
+
+void quantize_values(const QuantizeProblem& problem, const Span& span, float* values) {
+  ScaleWriter scales(problem, span);
+  with_block_size(problem.block_size(), [&](auto block) {
+    for (int64_t at = 0; at < span.count; at += block)
+      scale_values(scales.write(largest_magnitude(&values[at], block)), &values[at], block);
+  });
+  store_line(line_of(problem.y, problem.shape, span), span.first, static_cast<int>(span.count),
+             values);
+}
+
 void quantize(const QuantizeProblem& problem, const Span& span) {
   const Shape& shape = problem.shape;
-  const TypeInfo element = type_info(problem.y.type);
-  const TypeInfo scale_type = type_info(problem.scale.type);
-  const float global = line_of(problem.global, shape, span).load(0);
-  const Line scales = line_of(problem.scale, shape, span);
-  int64_t scale_offset = scales.offset(span.first);
-  const auto write_next_scale = [&](uint32_t amax) __attribute__((always_inline)) {
-    const BlockScale scale = block_scale(element, scale_type, problem.rule, amax, global);
-    store_whole_code(scales.base, scale_offset, scale_type.bits, scale.code);
-    scale_offset += scales.axis.stride;
-    return scale;
-  };
-
   HWY_ALIGN Floats values;
   if (span.count <= kSpanLength) {
     load_span(problem.x, shape, span, values);
-    with_block_size(problem.block_size(), [&](auto block) {
-      for (int64_t at = 0; at < span.count; at += block) {
-        scale_values(write_next_scale(largest_magnitude(&values[at], block)), &values[at], block);
-      }
-    });
-    store_span(problem.y, shape, span, values);
+    quantize_values(problem, span, values.data());
     return;
   }
 
@@ -108,7 +150,7 @@ void quantize(const QuantizeProblem& problem, const Span& span) {
   for_each_piece([&](const Span& piece) {
     amax = std::max(amax, largest_magnitude(values.data(), piece.count));
   });
-  const BlockScale scale = write_next_scale(amax);
+  const BlockScale scale = ScaleWriter(problem, span).write(amax);
   for_each_piece([&](const Span& piece) {
     scale_values(scale, values.data(), piece.count);
     store_span(problem.y, shape, piece, values);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <vector>
 
 #include "engines/cpu/amx.hpp"
@@ -35,7 +36,8 @@ Kernels make_kernels(std::string_view name, [[maybe_unused]] bool has_bf16) {
   Kernels kernels{name,
                   load_line,
                   store_line,
-                  apply,
+                  apply_epilogue,
+                  quantize_values,
                   dequantize,
                   quantize,
                   pointwise,

@@ -51,8 +51,11 @@ struct Kernels {
 
   void (*load)(const Line& line, int64_t first, int count, float* values);
   void (*store)(const Line& line, int64_t first, int count, const float* values);
-  // x = op(x, y), for an epilogue's modes.
-  void (*apply)(const PointwiseOp& op, float* x, const float* y, int count);
+  // From a span's sums to its results, which take the first side's place.
+  void (*apply_epilogue)(const MatmulProblem& problem, const Span& span,
+                         const std::array<float*, 2>& sides);
+  // Takes `values` for x, and overwrites them.
+  void (*quantize_values)(const QuantizeProblem& problem, const Span& span, float* values);
 
   // Spans have at most kSpanLength columns, or one block where that is longer.
   void (*dequantize)(const DequantizeProblem& problem, const Span& span);

@@ -11,8 +11,8 @@ struct Tiling {
   int words;    // Along K, packed at a time.
 };
 
-// Every microkernel's width divides this.
-constexpr int kColumnStep = 32;
+// Every microkernel's width divides this, and a gate leaves whole blocks of it.
+constexpr int kColumnStep = 64;
 
 Tiling choose_tiling(int64_t batches, int64_t m, int64_t n, int64_t k, int threads);
 

@@ -44,7 +44,7 @@ Step general_step(const MatmulProblem& p) {
   const auto bare = [](const MatmulProblem& sums) {
     return kernel_step(sums, &MatmulProblem::c, 1, launch_general_matmul);
   };
-  return p.epilogue.is_present() ? std::get<Step>(plan_with_separate_epilogue(p, bare)) : bare(p);
+  return p.epilogue.is_present ? std::get<Step>(plan_with_separate_epilogue(p, bare)) : bare(p);
 }
 Step general_step(const GlobalScaleProblem& p) {
   return {"general", 0, [p](const Call& call) {
@@ -98,7 +98,7 @@ Step tuned_step(const MatmulProblem& problem, const Device& device) {
       return plan_route(route.kind, each, info, uses_wgmma);
     };
     Answer answer = plan_it(problem);
-    if (std::holds_alternative<Declined>(answer) && problem.epilogue.is_present())
+    if (std::holds_alternative<Declined>(answer) && problem.epilogue.is_present)
       answer = plan_with_separate_epilogue(problem, plan_it);
     if (Step* step = std::get_if<Step>(&answer)) return std::move(*step);
     reason = std::get<Declined>(answer).reason;
@@ -107,8 +107,6 @@ Step tuned_step(const MatmulProblem& problem, const Device& device) {
   step.route += concat(" (", reason, ")");
   return step;
 }
-
-Step tuned_step(const PointwiseProblem& problem, const Device&) { return general_step(problem); }
 
 template <class SomeProblem>
 Step tuned_step(const SomeProblem& problem, const Device&) {

@@ -62,7 +62,7 @@ double widened_time(const MatmulProblem& problem) {
   const auto results = static_cast<double>(problem.shape.volume());
   const bool has_globals = problem.a.global.is_present() || problem.b.global.is_present();
   // Sums that cuBLASLt cannot finish itself go through memory as FP32, and a slower kernel.
-  if (has_globals || products > 1 || problem.epilogue.is_present() ||
+  if (has_globals || products > 1 || problem.epilogue.is_present ||
       problem.c.type == DataType::HALF)
     time += 2 + results * 14 / kCopyBytes;
   return time + static_cast<double>(products) *

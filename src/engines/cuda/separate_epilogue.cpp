@@ -20,6 +20,7 @@ Answer plan_with_separate_epilogue(const MatmulProblem& problem,
   }
   bare.c = sums;
   bare.epilogue = {};
+  bare.c_target = {};
 
   Answer answer = plan_sums(bare);
   Step* step = std::get_if<Step>(&answer);

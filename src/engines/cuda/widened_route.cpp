@@ -266,7 +266,7 @@ class WidenedRoute {
 
 Answer plan_widened(const MatmulProblem& problem, const DeviceInfo& device) {
   if (!lt::library().failure.empty()) return Declined{lt::library().failure};
-  if (problem.epilogue.is_present()) return Declined{"cuBLASLt runs no epilogue"};
+  if (problem.epilogue.is_present) return Declined{"cuBLASLt runs no epilogue"};
   try {
     const auto route = std::make_shared<const WidenedRoute>(problem, device);
     return Step{route->widens() ? "widen to bf16, cuBLASLt" : "cuBLASLt", route->scratch_bytes(),

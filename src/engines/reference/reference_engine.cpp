@@ -96,20 +96,15 @@ float product_at(const MatmulProblem& p, const Index& at) {
 
 // `has_sums` is off for a row that no group takes.
 void store_result(const MatmulProblem& p, const Index& at, bool has_sums) {
-  const auto pair_of = [&](bool has_two_sides, const auto& value_at) {
-    const auto side = [&](int which) {
-      return value_at(Index{at.batch, at.row,
-                            has_two_sides ? p.epilogue.sum_column(at.column, which) : at.column});
-    };
-    return std::array<SumPair, 1>{{{side(0), p.epilogue.is_gated() ? side(1) : 0}}};
-  };
-  auto sums = pair_of(true, [&](const Index& sum) { return has_sums ? product_at(p, sum) : 0; });
-  apply_epilogue(p.epilogue, sums, [&](const EpilogueStage& stage, auto& inputs) {
-    const View& operand = p.epilogue.operands.at(stage.input);
-    inputs = pair_of(stage.is_before_gate,
-                     [&](const Index& place) { return load(operand, p.shape, place); });
-  });
-  store(p.c, p.shape, at, sums[0][0]);
+  const Epilogue& epilogue = p.epilogue;
+  std::array<SumPair, 1> pairs{};
+  for (int side = 0; side < (epilogue.is_gated() ? 2 : 1); ++side) {
+    const Index sum{at.batch, at.row, epilogue.sum_column(at.column, side)};
+    pairs[0][side] = (has_sums ? product_at(p, sum) : 0) * load(epilogue.scale, p.shape, sum) +
+                     load(epilogue.bias, p.shape, sum);
+  }
+  activate(epilogue, pairs);
+  store(p.c, p.shape, at, epilogue.with_last(pairs[0][0], load(epilogue.last, p.shape, at)));
 }
 
 void run(const MatmulProblem& p) {

@@ -57,4 +57,16 @@ Kernel search_kernel(Direction direction);
 bool can_overlap(Kernel kernel);
 void launch(Kernel kernel, const Job& job, bool overlaps, cudaStream_t stream);
 
+// The shape counts words, and strides count bytes.
+struct WordCopy {
+  Shape words;
+  View from;
+  View to;
+
+  std::array<View*, 2> views() { return {&from, &to}; }
+};
+
+bool can_overlap_copies();
+void launch(const WordCopy& copy, bool overlaps, cudaStream_t stream);
+
 }  // namespace blockscale::cuda::convert

@@ -83,7 +83,9 @@ class Patch {
     constexpr int kCount = kInPieces ? kRun : kPieces;
     using Packed = PackedChunk<type_info(kType).bits, kCount>;
     std::array<Packed, kInPieces ? kPieces : kRun> lines{};
-    for_each_line<Packed, kInPieces>(from, [&](int line, const Packed* at) { lines[line] = *at; });
+    for_each_line<Packed, kInPieces>(from, [&](int line, const Packed* at, bool is_real) {
+      if (is_real) lines[line] = *at;
+    });
 #pragma unroll
     for (int at = 0; at < kPieces * kRun; ++at) {
       item<kInPieces>(values, at / kCount, at % kCount) =
@@ -96,15 +98,18 @@ class Patch {
   BLOCKSCALE_DEVICE void store(const View& to, Values& values, const Pack& pack) const {
     constexpr int kCount = kInPieces ? kRun : kPieces;
     using Packed = PackedChunk<kBits, kCount>;
-    for_each_line<Packed, kInPieces>(to, [&](int line, Packed* at) {
+    for_each_line<Packed, kInPieces>(to, [&](int line, Packed* at, bool is_real) {
       std::array<float, kCount> own;
 #pragma unroll
       for (int index = 0; index < kCount; ++index)
         own[index] = item<kInPieces>(values, line, index);
       if constexpr (kBits == 6 && kInPieces && !kIsAlong) {
-        if (job_.has_whole_quads) return store_by_quads(at, pack(own).units);
+        const Packed packed = pack(own);
+        if (job_.has_whole_quads) return store_by_quads(at, packed.units, is_real);
+        if (is_real) *at = packed;
+      } else if (is_real) {
+        *at = pack(own);
       }
-      *at = pack(own);
     });
   }
 
@@ -128,16 +133,15 @@ class Patch {
 
   // Four neighbours with three words each store them as three times four, which fills whole
   // sectors.
-  BLOCKSCALE_DEVICE static void store_by_quads(void* own_place,
-                                               const std::array<uint32_t, 3>& own) {
-    const unsigned quad = 0xfU << (lane_index() & ~3);
-    const auto next = [&](int at) { return __shfl_down_sync(quad, own[at], 1); };
+  BLOCKSCALE_DEVICE static void store_by_quads(void* own_place, const std::array<uint32_t, 3>& own,
+                                               bool is_real) {
+    const auto next = [&](int at) { return __shfl_down_sync(kWholeWarp, own[at], 1); };
     const std::array six{own[0], own[1], own[2], next(0), next(1), next(2)};
-    const unsigned place = threadIdx.x;
+    const unsigned place = threadIdx.x % 4;
     const auto word = [&](int at) {
       return place == 0 ? six[at] : (place == 1 ? six[at + 1] : six[at + 2]);
     };
-    if (place < 3)
+    if (is_real && place < 3)
       *reinterpret_cast<uint4*>(static_cast<uint32_t*>(own_place) + place) = {word(0), word(1),
                                                                               word(2), word(3)};
   }
@@ -170,9 +174,8 @@ class Patch {
     };
     uint8_t* at = view.base + bytes(start);
 #pragma unroll
-    for (int line = 0; line < (kInPieces ? kPieces : kRun); ++line, at += bytes(step)) {
-      if (has(kInPieces ? line : 0)) visit(line, reinterpret_cast<Packed*>(at));
-    }
+    for (int line = 0; line < (kInPieces ? kPieces : kRun); ++line, at += bytes(step))
+      visit(line, reinterpret_cast<Packed*>(at), has(kInPieces ? line : 0));
   }
 
   template <class Word, class Visit>

@@ -60,8 +60,9 @@ bool lay_out_threads(Job& job, Direction direction, PatchSize size) {
     major = ceil_div(rows, job.threads.y);
   } else {
     // Each access of a warp fills whole sectors, on both sides.
-    const unsigned width = direction == kValuesAcross ? 4 : 2;
-    const unsigned depth = runs > int64_t{width} ? 2 : 1;
+    const bool is_fp6 = bit_width(job.codes.type) == 6;
+    const unsigned width = direction == kValuesAcross ? (is_fp6 ? 8 : 4) : 2;
+    const unsigned depth = runs > int64_t{width} && width < 8 ? 2 : 1;
     job.threads = {width, kPatchThreads / width / depth, depth};
     minor = ceil_div(rows, int64_t{size.pieces} * job.threads.y);
     major = ceil_div(runs, int64_t{width} * depth);
@@ -161,6 +162,23 @@ std::optional<Step> plan(const DequantizeProblem& p) {
   }
   const std::optional<Step> step = plan_for(job);
   return step ? step : plan_for(turned);
+}
+
+std::optional<Step> plan(const PointwiseProblem& p) {
+  const int last = p.shape.rank - 1;
+  WordCopy copy{p.shape, p.in[0], p.out};
+  if (p.op.mode != PointwiseMode::IDENTITY || p.shape.columns() % 4 != 0 ||
+      p.shape.volume() >= int64_t{1} << 33)
+    return std::nullopt;
+  for (View* view : copy.views()) {
+    if (view->type != UINT8 || !has_lines(p.shape, *view, last, 4)) return std::nullopt;
+    view->stride[last] = 4;
+  }
+  copy.words.dims[last] /= 4;
+  return Step{"copy", 0, [copy, overlaps = can_overlap_copies()](const Call& call) {
+                launch(bind_buffers(copy, call.buffers), overlaps,
+                       static_cast<cudaStream_t>(call.stream));
+              }};
 }
 
 std::optional<Step> plan(const GlobalScaleProblem& p) {

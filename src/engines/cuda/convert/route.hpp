@@ -10,6 +10,7 @@ namespace blockscale::cuda::convert {
 
 std::optional<Step> plan(const QuantizeProblem& problem);
 std::optional<Step> plan(const DequantizeProblem& problem);
+std::optional<Step> plan(const PointwiseProblem& problem);
 std::optional<Step> plan(const GlobalScaleProblem& problem);
 
 }  // namespace blockscale::cuda::convert

@@ -252,6 +252,10 @@ BLOCKSCALE_DEVICE void scout_stages(const Product& p, Shared<kWeightBits>& share
   for (int index = 0; p.schedule.work_at(cluster_index(), index, work); ++index) {
     const TileRows rows(p, work.tile);
     if (index == 0) follow_previous_kernel();
+#pragma unroll 1
+    for (int warp = scout / 32; p.has_epilogue && warp < kSummingWarps; warp += kScoutWarps)
+      prefetch_operands(p.epilogue, unhoisted(p.shape.rank), spot_in(p, rows.tile, warp, 0, 0));
+    __syncwarp();
     const ScoutRows mine(p, scout, rows);
     const uint32_t marks = pool(shared, scout, mine.marks(), turn);
     const bool is_wild = (marks & kWildRow) != 0;

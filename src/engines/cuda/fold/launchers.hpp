@@ -104,6 +104,7 @@ struct Product {
   uint32_t* flags;
   Tally* tallies;  // One a thread block.
   Epilogue epilogue;
+  ResultTarget target;  // Absent unless the kernel writes it.
 };
 
 // Readies the kernel for these element types and this width on the current device, and says how

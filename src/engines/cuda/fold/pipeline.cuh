@@ -4,6 +4,7 @@
 
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/fold/proof.hpp"
+#include "engines/cuda/kernels/epilogue.cuh"
 #include "engines/cuda/kernels/wgmma.cuh"
 
 namespace blockscale::cuda::fold {
@@ -24,6 +25,20 @@ struct Tile {
   int token;
   int weight;
 };
+
+// Among a tile's results, `token` rows down and `column` into those of a summing warp.
+BLOCKSCALE_DEVICE Spot spot_in(const Product& p, const Tile& tile, int warp, int token,
+                               int column) {
+  const int shift = p.epilogue.is_gated() ? 1 : 0;
+  const int columns = static_cast<int>(p.shape.columns()) >> shift;
+  const int first = ((tile.weight + 16 * warp) >> shift) + column;
+  const int second = shift == 1 ? first : first + 8;
+  return {tile.batch,
+          tile.token + token,
+          min(static_cast<int>(p.shape.rows()) - tile.token, kParts * p.part_width) - token,
+          {first, second},
+          second < columns ? 2 : (first < columns ? 1 : 0)};
+}
 
 // What becomes of the sums after a work's last stage.
 struct Ending {

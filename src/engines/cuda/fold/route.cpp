@@ -3,10 +3,11 @@
 #include <memory>
 
 #include "base/failure.hpp"
-#include "engines/cuda/aligned_rows.hpp"
 #include "engines/cuda/cuda_engine.hpp"
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/fold/proof.hpp"
+#include "engines/cuda/kernel_needs.hpp"
+#include "engines/cuda/kernels/launchers.hpp"
 #include "engines/cuda/tensor_map.hpp"
 
 namespace blockscale::cuda {
@@ -172,6 +173,12 @@ class Route {
   int64_t scratch_bytes() const { return scratch_.size(); }
   int thread_blocks() const { return schedule_.clusters * kClusterSize; }
   bool quantizes_input() const { return tokens_.quantizes(); }
+  bool quantizes_output() const {
+    const View& codes = problem_.c_target.codes;
+    return problem_.shape.rank <= 3 && visit_element_type(codes.type, []<DataType>() {}) &&
+           has_aligned_rows(codes, problem_.shape, kChunk) &&
+           has_scale_rows(problem_.c_target.scales, problem_.result_shape());
+  }
   bool has_prepared_weights() const { return weights_.is_prepared(); }
 
   void run(const Call& call) const {
@@ -179,9 +186,10 @@ class Route {
     const MatmulProblem problem = bind_buffers(problem_, call.buffers);
     const Shape& shape = problem.shape;
     const Epilogue& epilogue = problem.epilogue;
-    Product product{.has_c_map = suits_copy_engine(problem.c, problem.result_shape()) &&
+    Product product{.has_c_map = !quantizes_output() &&
+                                 suits_copy_engine(problem.c, problem.result_shape()) &&
                                  (!epilogue.is_gated() || store_tokens(part_width_) == 32),
-                    .has_epilogue = epilogue.is_present(),
+                    .has_epilogue = epilogue.is_present || quantizes_output(),
                     .weight_rows = weight_rows_of(epilogue),
                     .shape = shape,
                     .c = problem.c,
@@ -192,7 +200,8 @@ class Route {
                     .handed_over = reinterpret_cast<float*>(call.scratch + handed_over_offset_),
                     .flags = reinterpret_cast<uint32_t*>(call.scratch + flags_offset_),
                     .tallies = call.tallies,
-                    .epilogue = epilogue};
+                    .epilogue = epilogue,
+                    .target = quantizes_output() ? problem.c_target : ResultTarget()};
     if (!weights_.is_prepared())
       launch_fold_weights(weights_.source(problem.b, {}, call.scratch, stream), product.weights,
                           stream);
@@ -233,9 +242,9 @@ std::string why_not(const MatmulProblem& problem, const DeviceInfo& device) {
   }
   // The product reads what the fold recorded of weights from multiples of four rows.
   const Epilogue& epilogue = problem.epilogue;
-  if (epilogue.is_present() &&
-      (problem.shape.rank > 3 || (epilogue.pairs_halves() && epilogue.gate_distance % 4 != 0)))
-    return "the fold's epilogue needs one batch axis at most, and halves of whole fours";
+  if (epilogue.is_present && (!suits_kernel_epilogue(problem) ||
+                              (epilogue.pairs_halves() && epilogue.gate_distance % 4 != 0)))
+    return "the epilogue's operands do not suit the kernel";
   return can_count(problem) ? "" : "the problem is too large for the fold";
 }
 
@@ -250,8 +259,11 @@ Answer plan(const MatmulProblem& problem, const DeviceInfo& device) {
   product_clusters(problem.a.data.type, problem.b.data.type, tiling.part_width);
   const auto route = std::make_shared<const Route>(problem, tiling);
   return Step{route->has_prepared_weights() ? "fold to fp8, prepared weights" : "fold to fp8",
-              route->scratch_bytes(), [route](const Call& call) { route->run(call); },
-              route->thread_blocks(), route->quantizes_input()};
+              route->scratch_bytes(),
+              [route](const Call& call) { route->run(call); },
+              route->thread_blocks(),
+              route->quantizes_input(),
+              route->quantizes_output()};
 }
 
 }  // namespace fold

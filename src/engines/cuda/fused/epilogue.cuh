@@ -20,6 +20,10 @@ BLOCKSCALE_DEVICE void prefetch_operands(const Product& p, const Place& place, i
                       spot_of(p, place, strip * kStripWeights, 0));
 }
 
+BLOCKSCALE_DEVICE ColumnTerms terms_of(const Product& p, const Place& place, int weight) {
+  return load_terms(p.problem.epilogue, p.problem.shape.rank, spot_of(p, place, weight, 0));
+}
+
 // A suspect's results are left to recompute_strip(), since an operand may lie where they go.
 BLOCKSCALE_DEVICE Spot unless_suspect(Spot spot, uint32_t strip_suspects, int weight) {
   if ((strip_suspects >> weight % kStripWeights & 3) != 0) spot.count = 0;
@@ -27,12 +31,12 @@ BLOCKSCALE_DEVICE Spot unless_suspect(Spot spot, uint32_t strip_suspects, int we
 }
 
 template <size_t kCount, class RowOf>
-BLOCKSCALE_DEVICE void finish_pairs(const Product& p, const Spot& spot,
+BLOCKSCALE_DEVICE void finish_pairs(const Product& p, const Spot& spot, const ColumnTerms& terms,
                                     std::array<SumPair, kCount>& pairs, const RowOf& row_of) {
-  apply_epilogue(p.problem.epilogue, p.problem.shape.rank, spot, pairs, row_of);
-  const Destination to =
-      Destination::in_c(p, {.batch = spot.batch, .token = spot.row, .weight = spot.columns[0]});
-  const auto pitch = static_cast<int>(to.pitch);
+  apply_epilogue<kCount>(p.problem.epilogue, p.problem.shape.rank, spot, terms, pairs, row_of);
+  const Destination to = Destination::in_c(
+      p, {.batch = spot.batch, .token = spot.row, .weight = unhoisted(spot.columns[0])});
+  const auto pitch = unhoisted(static_cast<int>(to.pitch));
   const int rows = spot.count > 0 ? spot.rows : 0;
   to.with_type([&]<class Item>(Item* first) {
     const auto store_each = [&](const auto& store) {
@@ -52,19 +56,22 @@ BLOCKSCALE_DEVICE void finish_pairs(const Product& p, const Spot& spot,
   });
 }
 
-BLOCKSCALE_DEVICE void finish_pair(const Product& p, const Spot& spot, const SumPair& sums) {
+BLOCKSCALE_DEVICE void finish_pair(const Product& p, const Place& place, int weight, int token,
+                                   const SumPair& sums) {
   std::array<SumPair, 1> pairs{sums};
-  finish_pairs(p, spot, pairs, [](int) { return 0; });
+  finish_pairs(p, spot_of(p, place, weight, token), terms_of(p, place, weight), pairs,
+               [](int) { return 0; });
 }
 
 // Adds a split tile's shares to `bias` for every `step`-th token from the spot, and finishes them.
-// load(share, token from the spot) gives a float2.
-template <class Load>
-BLOCKSCALE_DEVICE void finish_shares(const Product& p, Spot spot, int step, int shares,
-                                     const SumPair& bias, const Load& load) {
+// load(share, token from the spot) gives a float2, and suspects() those of the strip.
+template <class Load, class Suspects>
+BLOCKSCALE_DEVICE void finish_shares(const Product& p, Spot spot, int weight, int step, int shares,
+                                     const SumPair& bias, const ColumnTerms& terms,
+                                     const Load& load, const Suspects& suspects) {
   constexpr int kTokens = 8;
   constexpr int kShares = 4;
-  const int rows = spot.count > 0 ? spot.rows : 0;
+  const int rows = spot.rows;
 #pragma unroll 1
   for (int done = 0; done < rows; done += kTokens * step) {
     std::array<SumPair, kTokens> sums;
@@ -84,7 +91,8 @@ BLOCKSCALE_DEVICE void finish_shares(const Product& p, Spot spot, int step, int 
         sums[at % kTokens][1] += loaded[at].y;
       }
     }
-    finish_pairs(p, spot, sums, [&](int index) { return index * step; });
+    finish_pairs(p, unless_suspect(spot, suspects(), weight), terms, sums,
+                 [&](int index) { return index * step; });
     spot.row += kTokens * step;
     spot.rows -= kTokens * step;
   }

@@ -104,6 +104,7 @@ BLOCKSCALE_DEVICE void finish_part(const Product& p, const Schedule& schedule, c
   const auto weight = static_cast<int>(threadIdx.x % kAcross * 2);
   const int token = part.first_token + static_cast<int>(threadIdx.x / kAcross) * part.token_step;
   const SumPair bias = biases_of(p, part.place, weight);
+  const ColumnTerms terms = terms_of(p, part.place, weight);
   const auto* first =
       reinterpret_cast<const float2*>(partial_sums_of(p, schedule, part.first_share) + weight) +
       token * kAcross;
@@ -113,11 +114,11 @@ BLOCKSCALE_DEVICE void finish_part(const Product& p, const Schedule& schedule, c
 #pragma unroll 4
   for (int share = 0; share < part.shares; ++share)
     suspects |= p.suspects[part.first_share + share][weight / kStripWeights];
-  finish_shares(p, unless_suspect(spot_of(p, part.place, weight, token), suspects, weight),
-                part.token_step * (block_threads() / kAcross), part.shares, bias,
-                [&](int share, int row) {
-                  return __ldcg(first + (share * p.tiling.tokens + row) * kAcross);
-                });
+  finish_shares(
+      p, spot_of(p, part.place, weight, token), weight,
+      part.token_step * (block_threads() / kAcross), part.shares, bias, terms,
+      [&](int share, int row) { return __ldcg(first + (share * p.tiling.tokens + row) * kAcross); },
+      [&] { return suspects; });
 }
 
 // The thread blocks take the tiles of the last round in turn.
@@ -157,7 +158,7 @@ BLOCKSCALE_DEVICE void zero_rows(const Product& p, int first_row) {
 #pragma unroll 1
     for (auto weight = static_cast<int>(2 * threadIdx.x); weight < place.weights;
          weight += 2 * block_threads())
-      finish_pair(p, spot_of(p, place, weight, 0), {});
+      finish_pair(p, place, weight, 0, {});
   }
 }
 

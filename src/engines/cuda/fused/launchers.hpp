@@ -112,7 +112,7 @@ struct Queue {
   bool overlaps;
 };
 
-void launch_token_copy(const Operand& source, const Tokens& tokens, const Queue& queue);
+void launch_token_copy(const MatmulProblem& problem, const Tokens& tokens, const Queue& queue);
 // The product, then if need be a kernel that finishes split tiles and zeroes spare rows.
 void launch_product(ProductKernel kernel, const Product& product, const Queue& queue);
 

@@ -85,14 +85,13 @@ class Summer {
     const uint32_t suspects =
         uniform(strip_suspects(weights.suspects() | results.template tiny_rows<kWide>(), is_unfit,
                                job.place.weights - strip() * kStripWeights));
-    results.template apply_late_globals<kWide>(p_, job);
+    results.apply_late_globals(late_globals_of<kWide>(p_, job));
     const int weight = first_weight<kFlavour>() + first_row();
     const BothRows bias = job.takes_bias ? biases_of(p_, job.place, weight) : BothRows{};
-    if (p_.has_epilogue && uniform(job.is_whole) != 0) {
-      results.finish(p_, job.place, weight, suspects, units, bias);
-    } else {
-      results.store(job.destination, weight, job.place.weights - weight, units, bias, job.adds);
-    }
+    const bool finishes = p_.has_epilogue && uniform(job.is_whole) != 0;
+    results.finish_and_store(p_, job.place, job.destination, weight, suspects, units, bias,
+                             job.adds, finishes,
+                             finishes ? terms_of(p_, job.place, weight) : ColumnTerms{});
     return suspects;
   }
 

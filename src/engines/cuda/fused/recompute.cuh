@@ -68,7 +68,7 @@ inline __device__ __noinline__ void recompute_strip(const Product& p, Place plac
                                      row_of_weight(p, place.weight + weight));
         sums = {static_cast<float>(sum + bias_of(p, place, weight)), sums[0]};
       }
-      if (lane_index() == 0) finish_pair(p, spot_of(p, place, first, token), sums);
+      if (lane_index() == 0) finish_pair(p, place, first, token, sums);
       __syncwarp();
     }
   }

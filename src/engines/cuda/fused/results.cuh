@@ -15,6 +15,13 @@ BLOCKSCALE_DEVICE BothRows biases_of(const Product& p, const Place& place, int w
   return bias;
 }
 
+// The global scales of a tile's tokens, or null if they have none.
+template <DataType kWide>
+BLOCKSCALE_DEVICE const float* late_globals_of(const Product& p, const Source& source) {
+  const float* all = p.tokens.late_globals;
+  return kWide == DataType::HALF || all == nullptr ? nullptr : all + source.token_row;
+}
+
 template <Flavour kFlavour>
 class Results {
   using Sums = TileSums<kFlavour>;
@@ -34,12 +41,8 @@ class Results {
     return (least[0] < order(kLeastSafeSum) ? 1 : 0) | (least[1] < order(kLeastSafeSum) ? 2 : 0);
   }
 
-  // The tokens' global scales, for a tile whose first is `skipped` into the source.
-  template <DataType kWide>
-  BLOCKSCALE_DEVICE void apply_late_globals(const Product& p, const Source& source,
-                                            int skipped = 0) const {
-    if (kWide == DataType::HALF || p.tokens.late_globals == nullptr) return;
-    const float* factors = p.tokens.late_globals + source.token_row + skipped;
+  BLOCKSCALE_DEVICE void apply_late_globals(const float* factors) const {
+    if (factors == nullptr) return;
     for_each_token([&](int token, float& x, float& y) {
       x *= factors[own_token() + token];
       y *= factors[own_token() + token];
@@ -81,26 +84,38 @@ class Results {
     });
   }
 
-  // Through the epilogue, a few tokens at a time. The thread's weights are `weight` and the next.
-  BLOCKSCALE_DEVICE void finish(const Product& p, const Place& place, int weight, uint32_t suspects,
-                                const BothRows& units, const BothRows& bias) const {
-    constexpr int kTokens = kFlavour == Flavour::kPaired ? 32 : 16;  // As registers allow.
-    Spot spot = unless_suspect(spot_of(p, place, weight, own_token()), suspects, weight);
-    spot.rows = tokens_ - own_token();
-#pragma unroll 1
-    for (int first = 0; first < tokens_;
-         first += kTokens, spot.row += kTokens, spot.rows -= kTokens) {
-      std::array<SumPair, kTokens / 4> pairs;
-      with_index<most_tokens(kFlavour) / kTokens>(first / kTokens, [&]<int kIndex>() {
+  // In place, so that what is left to store has no units and no bias.
+  BLOCKSCALE_DEVICE void finish(const Product& p, const Spot& spot, const BothRows& units,
+                                const BothRows& bias, const ColumnTerms& terms) const {
+    constexpr int kSums = most_tokens(kFlavour) / 2;
+    std::array<SumPair, kSums / 2> pairs;
 #pragma unroll
-        for (int at = 0; at < kTokens / 2; ++at) {
-          const int row = at / 2 % 2;
-          pairs[at / 4 * 2 + at % 2][row] =
-              fmaf(sums_[kIndex * kTokens / 2 + at], units[row], bias[row]);
-        }
-      });
-      finish_pairs(p, spot, pairs, AccumulatorRows());
+    for (int at = 0; at < kSums; ++at)
+      accumulator(pairs, at) = fmaf(sums_[at], units[at / 2 % 2], bias[at / 2 % 2]);
+    constexpr int kBatch = kFlavour == Flavour::kPaired ? 18 : 4;  // As registers allow.
+    apply_epilogue<kBatch>(p.problem.epilogue, p.problem.shape.rank, spot, terms, pairs,
+                           AccumulatorRows());
+#pragma unroll
+    for (int at = 0; at < kSums; ++at) sums_[at] = accumulator(pairs, at);
+  }
+
+  // Stores the thread's weights, `weight` and the next. With an epilogue, that is into c.
+  BLOCKSCALE_DEVICE void finish_and_store(const Product& p, const Place& place, Destination to,
+                                          int weight, uint32_t suspects, BothRows units,
+                                          BothRows bias, bool adds, bool has_epilogue,
+                                          const ColumnTerms& terms) const {
+    int count = place.weights - weight;
+    if (has_epilogue) {
+      Spot spot = unless_suspect(spot_of(p, place, weight, own_token()), suspects, weight);
+      spot.rows = tokens_ - own_token();
+      finish(p, spot, units, bias, terms);
+      to = Destination::in_c(p, {.batch = place.batch, .token = place.token});
+      weight = spot.columns[0];
+      count = p.is_gated ? min(spot.count, 1) : spot.count;
+      units = {1, 1};
+      bias = {-0.F, -0.F};
     }
+    store(to, weight, count, units, bias, adds);
   }
 
  private:

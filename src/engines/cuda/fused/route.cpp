@@ -4,8 +4,9 @@
 #include <memory>
 #include <numeric>
 
-#include "engines/cuda/aligned_rows.hpp"
 #include "engines/cuda/fused/launchers.hpp"
+#include "engines/cuda/kernel_needs.hpp"
+#include "engines/cuda/kernels/launchers.hpp"
 #include "engines/cuda/tensor_map.hpp"
 #include "problem/widening.hpp"
 
@@ -43,10 +44,9 @@ bool can_decode(const Operand& weights, const Shape& shape) {
   const int64_t block = scale.block[shape.rank - 1];
   const bool is_nvfp4 = data.type == DataType::FP4_E2M1 && has_e4m3_scales(weights) &&
                         block == 16 && global.stride[shape.rank - 1] == 0;
-  const bool has_scale_rows =
-      scale.slot >= 0 && (scale.stride[shape.rank - 1] == 1 || shape.columns() <= block) &&
-      std::has_single_bit(static_cast<uint64_t>(scale.block[shape.rank - 2]));
-  return (is_mx(weights, shape) || is_nvfp4) && has_scale_rows && has_aligned_rows(data, shape);
+  return (is_mx(weights, shape) || is_nvfp4) && has_scale_rows(scale, shape) &&
+         std::has_single_bit(static_cast<uint64_t>(scale.block[shape.rank - 2])) &&
+         has_aligned_rows(data, shape);
 }
 
 bool is_plain_half(const Operand& tokens) {
@@ -81,6 +81,7 @@ std::string why_not(const MatmulProblem& problem) {
       std::abs(problem.b.scale.stride[problem.shape.rank - 2]) >= (int64_t{1} << 31) / problem.n())
     return "the scales of a gate's two sides are too far apart";
   if (!has_plain_batches(problem)) return "the batches are not one plain axis";
+  if (!suits_kernel_epilogue(problem)) return "the epilogue's operands do not suit the kernel";
   if (!is_wide_float(problem.c.type)) return "the result is not FP32, FP16 or BF16";
   if (problem.is_grouped() && problem.shape.batches() > kMostGroups)
     return "there are more than 1024 groups";
@@ -93,7 +94,7 @@ class Route {
     using enum Flavour;
     Product& p = product_;
     p.problem = problem;
-    p.has_epilogue = problem.epilogue.is_present();
+    p.has_epilogue = problem.epilogue.is_present;
     p.is_gated = problem.epilogue.is_gated();
     p.second_half = problem.epilogue.pairs_halves() ? static_cast<int>(problem.n() / 2) : 0;
     plan_tokens();
@@ -156,8 +157,7 @@ class Route {
       tokens.unfit = call.scratch + unfit_offset_;
       if (p.problem.a.global.is_present())
         tokens.late_globals = reinterpret_cast<float*>(call.scratch + late_globals_offset_);
-      launch_token_copy(tokens.quantizes ? Operand{p.problem.a_source.values} : p.problem.a, tokens,
-                        queue);
+      launch_token_copy(p.problem, tokens, queue);
     }
     if (p.has_maps) {
       p.token_map = make_tensor_map(
@@ -211,10 +211,11 @@ class Route {
       // Few rows are cut into pieces, so that more multiprocessors copy them.
       tokens.pieces = static_cast<int>(
           std::clamp<int64_t>(std::min(ceil_div(problem.k, 1024), 1024 / rows), 1, 8));
-      tokens.quantizes = is_mx(problem.a, shape) && can_quantize_input(problem);
-      tokens.rule = problem.a_source.rule;
-      if (tokens.quantizes || (is_mx(problem.a, shape) && has_aligned_rows(problem.a.data, shape)))
+      if (is_mx(problem.a, shape) && has_aligned_rows(problem.a.data, shape, kChunk)) {
         tokens.element = problem.a.data.type;
+        tokens.quantizes = can_quantize_input(problem) && has_scale_rows(problem.a.scale, shape);
+        tokens.rule = problem.a_source.rule;
+      }
       prepare_token_copy(tokens);
       rows_offset_ = scratch_.reserve(2 * rows * problem.k);
       unfit_offset_ = scratch_.reserve(rows * tokens.pieces);
@@ -265,7 +266,7 @@ class Route {
 Answer plan(const MatmulProblem& problem, const DeviceInfo& device, bool uses_wgmma) {
   if (std::string reason = why_not(problem); !reason.empty()) return Declined{std::move(reason)};
   const auto route = std::make_shared<const Route>(problem, device, uses_wgmma);
-  if (problem.epilogue.is_present() && route->sums_in_slices())
+  if (problem.epilogue.is_present && route->sums_in_slices())
     return Declined{"a long sum to FP32 goes through memory"};
   return Step{uses_wgmma ? "fused decode, wgmma" : "fused decode, mma.sync", route->scratch_bytes(),
               [route](const Call& call) { route->run(call); }, 0, route->quantizes_input()};

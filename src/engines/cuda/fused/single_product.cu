@@ -130,27 +130,34 @@ BLOCKSCALE_DEVICE int columns_of(const Product& p) { return 4 >> p.tiling.rings 
 
 // With an epilogue. The warps of a column take its tokens in turn, and a thread has two weights.
 BLOCKSCALE_DEVICE void finish_shares(const Product& p, const SingleControl& control,
-                                     const Share& share, uint32_t column_sums, int column) {
-  const int weight = column * kColumnWeights + 2 * lane_index();
+                                     const Share& share, uint32_t column_sums, int weight,
+                                     const ColumnTerms& terms) {
   const int token = 4 * share.index + static_cast<int>(threadIdx.x / 32 % 4);
-  // The lanes of a strip each ask one share in eight.
-  uint32_t suspects = 0;
-#pragma unroll 1
-  for (int first = 0; first < p.shares.divisor; first += 8) {
-    const int index = min(first + lane_index() % 8, p.shares.divisor - 1);
-    suspects |= load_word_in_cluster(in_share(
-        p, index, shared_address(&control.suspects[weight / kStripWeights]), 16 * columns_of(p)));
-  }
+  // The lanes of a strip each ask one share in eight. A cluster has at most 32.
+  std::array<uint32_t, 4> asked{};
 #pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2)
-    suspects |= __shfl_xor_sync(kWholeWarp, suspects, distance);
+  for (int at = 0; at < 4; ++at) {
+    if (const int index = 8 * at + lane_index() % 8; index < p.shares.divisor) {
+      asked[at] = load_word_in_cluster(in_share(
+          p, index, shared_address(&control.suspects[weight / kStripWeights]), 16 * columns_of(p)));
+    }
+  }
+  const auto suspects = [&] {
+    uint32_t all = asked[0] | asked[1] | asked[2] | asked[3];
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2)
+      all |= __shfl_xor_sync(kWholeWarp, all, distance);
+    return all;
+  };
   const uint32_t first = column_sums + token * kSumRowBytes + 8 * lane_index();
   const int ring_step = kSumRowBytes * p.tiling.tokens * columns_of(p);
   finish_shares(
-      p, unless_suspect(spot_of(p, share.source.place, weight, token), suspects, weight),
-      4 * p.shares.divisor, p.shares.divisor, {}, [&](int index, int row) {
+      p, spot_of(p, share.source.place, weight, token), weight, 4 * p.shares.divisor,
+      p.shares.divisor, {}, terms,
+      [&](int index, int row) {
         return load_two_in_cluster(in_share(p, index, first, ring_step) + row * kSumRowBytes);
-      });
+      },
+      suspects);
 }
 
 // Without one. The warpgroups of a column take its tokens in turn, by eights. A thread has four
@@ -195,6 +202,10 @@ BLOCKSCALE_DEVICE void finish_tile(const Product& p, SingleControl& control, con
                                    int warp, uint32_t suspects, const float* column_sums) {
   const int last_strip = p.tiling.box_weights / kStripWeights - 1;
   const auto thread = static_cast<int>(threadIdx.x);
+  const int column = (warp & last_strip) / 4;
+  const int weight = column * kColumnWeights + 2 * lane_index();
+  const ColumnTerms terms =
+      p.has_epilogue ? terms_of(p, share.source.place, weight) : ColumnTerms{};
   if (thread % 32 == 0) {
     control.suspects[warp] = suspects;
     control.strip_suspects[warp] = 0;
@@ -207,9 +218,9 @@ BLOCKSCALE_DEVICE void finish_tile(const Product& p, SingleControl& control, con
                 in_block(thread / kWarps, shared_address(&control.suspects[thread % kWarps])))
           : 0;
   if (p.has_epilogue) {
-    finish_shares(p, control, share, shared_address(column_sums), (warp & last_strip) / 4);
+    finish_shares(p, control, share, shared_address(column_sums), weight, terms);
   } else {
-    add_shares(p, share, shared_address(column_sums), (warp & last_strip) / 4);
+    add_shares(p, share, shared_address(column_sums), column);
   }
   if (theirs != 0) atomicOr(&control.strip_suspects[thread & last_strip], theirs);
   // No block may leave while another reads its memory.
@@ -271,7 +282,7 @@ __global__ void __maxnreg__(120) single(const __grid_constant__ Product p) {
   const Results<kSingle> results(sums, tokens);
   const uint32_t suspects = strip_suspects(weights.suspects() | results.template tiny_rows<kWide>(),
                                            is_unfit, place.weights - strip * kStripWeights);
-  results.template apply_late_globals<kWide>(p, share.source);
+  results.apply_late_globals(late_globals_of<kWide>(p, share.source));
   // The sums take the rings' place.
   __syncthreads();
   const auto sums_of = [&](int warpgroup) {

@@ -172,6 +172,7 @@ class ThinSummer {
     const BothRows bias = biases_of(p_, place, own_weight);
     const bool is_unfit = has_unfit_tokens(p_, source);
     prefetch_operands(p_, place, warp_ / kGroups);
+    const ColumnTerms terms = p_.has_epilogue ? terms_of(p_, place, own_weight) : ColumnTerms{};
 
     cursor_.wait_until_full(warp_);
 #pragma unroll
@@ -194,7 +195,7 @@ class ThinSummer {
     if (!is_sound) {
       for (const auto& of_warp : cursor_.control().suspects) suspects |= of_warp[warp_ / kGroups];
     }
-    store(source, own_weight, suspects, bias);
+    store(source, own_weight, suspects, bias, terms);
     publish_to_copy_engine();
     sync_threads<kThreads>(1);
     cursor_.release(warp_);
@@ -230,7 +231,7 @@ class ThinSummer {
   }
 
   BLOCKSCALE_DEVICE void store(const Source& source, int weight, uint32_t suspects,
-                               const BothRows& bias) const {
+                               const BothRows& bias, const ColumnTerms& terms) const {
     const int first_token = warp_ % kGroups * 8;
     Sums sums{};
 #pragma unroll
@@ -244,10 +245,10 @@ class ThinSummer {
     Place place = source.place;
     place.token += first_token;
     const Results<Flavour::kThin> results(sums, min(place.tokens - first_token, 8));
-    results.template apply_late_globals<kWide>(p_, source, first_token);
-    if (p_.has_epilogue) return results.finish(p_, place, weight, suspects, {1, 1}, bias);
-    results.store(Destination::in_c(p_, place), weight, place.weights - weight, {1, 1}, bias,
-                  false);
+    if (const float* factors = late_globals_of<kWide>(p_, source))
+      results.apply_late_globals(factors + first_token);
+    results.finish_and_store(p_, place, Destination::in_c(p_, place), weight, suspects, {1, 1},
+                             bias, false, p_.has_epilogue, terms);
   }
 
   const Product& p_;

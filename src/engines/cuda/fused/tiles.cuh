@@ -16,7 +16,8 @@ namespace blockscale::cuda::fused {
 BLOCKSCALE_DEVICE void warm_parameters(const Product& p, unsigned threads) {
   constexpr unsigned kLineWords = 16;
   const unsigned bytes =
-      p.has_epilogue ? sizeof p : offsetof(Product, problem) + offsetof(MatmulProblem, epilogue);
+      offsetof(Product, problem) +
+      (p.has_epilogue ? offsetof(MatmulProblem, a_source) : offsetof(MatmulProblem, epilogue));
   uint32_t any = 0;
 #pragma unroll 2
   for (unsigned at = threadIdx.x / 32 * kLineWords; at < bytes / 4; at += threads / 32 * kLineWords)

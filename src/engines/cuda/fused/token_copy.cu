@@ -28,19 +28,19 @@ BLOCKSCALE_DEVICE Chunk widened(const OperandMatrix& from, int64_t row, const Li
   }
 }
 
-// The same values as if plain, aligned rows had been quantized first. Four lanes have a block.
+// Quantizes plain, aligned rows into `data` and `scales`, from which suspects are computed again.
 template <DataType kElement>
-BLOCKSCALE_DEVICE Chunk requantized(const Line& row, ScaleRule rule, uint32_t chunk,
+BLOCKSCALE_DEVICE Chunk requantized(DataType type, const uint8_t* plain, uint8_t* data,
+                                    uint8_t* scales, ScaleRule rule, uint32_t chunk,
                                     uint32_t& unfit) {
-  Chunk values = load_values<kChunk>(row.type, row.base, row.origin + int64_t{chunk} * kChunk);
-  const uint32_t amax = __reduce_max_sync(0xfU << (lane_index() & ~3), largest_magnitude(values));
-  const BlockScale scale = power_of_two_scale(type_info(kElement), rule, amax);
-  apply_scale(scale, amax, values);
-  const auto packed = pack_codes<kElement>(values);
+  const QuantizedChunk<kElement> quantized = quantize_chunk<kElement>(
+      load_values<kChunk>(type, plain, int64_t{chunk} * kChunk), rule, 0xfU << (lane_index() & ~3));
+  store_quantized(quantized, data, scales, chunk);
+  Chunk values;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    values[i] = checked_product(value_of<kElement>(packed.code(i)),
-                                value_of<DataType::FP8_E8M0>(scale.code), unfit);
+    values[i] = checked_product(value_of<kElement>(quantized.codes.code(i)),
+                                value_of<DataType::FP8_E8M0>(quantized.scale), unfit);
   }
   return values;
 }
@@ -48,7 +48,8 @@ BLOCKSCALE_DEVICE Chunk requantized(const Line& row, ScaleRule rule, uint32_t ch
 // A thread block takes one piece of a row. It is small enough to start beside a product.
 template <DataType kElement, bool kQuantizes = false>
 __global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
-    copy_tokens(const __grid_constant__ Operand source, const __grid_constant__ Tokens tokens) {
+    copy_tokens(const __grid_constant__ Operand source, const __grid_constant__ View plain,
+                const __grid_constant__ Tokens tokens) {
   admit_next_kernel();
   const Shape& shape = tokens.shape;
   const uint32_t index = blockIdx.x / tokens.pieces;
@@ -60,6 +61,15 @@ __global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
   const auto chunks = static_cast<uint32_t>(shape.columns() / kChunk);
   const Line data = from.data.row(row);
   const Line scales = from.scale.row(row);
+  const auto start_of = [](const Line& line) {
+    return line.base + first_byte(line.origin, type_info(line.type).bits);
+  };
+  const uint8_t* plain_row = nullptr;
+  std::array<uint8_t*, 2> quantized_row{};
+  if constexpr (kQuantizes) {
+    plain_row = start_of(matrix_at(plain, shape, batch).row(row));
+    quantized_row = {start_of(data), start_of(scales)};
+  }
   wait_for_previous_kernel();
   uint32_t unfit = 0;
 #pragma unroll 1
@@ -67,7 +77,8 @@ __global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
        at += tokens.pieces * kCopyThreads) {
     Chunk values;
     if constexpr (kQuantizes) {
-      values = requantized<kElement>(data, tokens.rule, at, unfit);
+      values = requantized<kElement>(plain.type, plain_row, quantized_row[0], quantized_row[1],
+                                     tokens.rule, at, unfit);
     } else {
       values = widened<kElement>(from, row, data, scales, at, unfit);
     }
@@ -99,10 +110,10 @@ auto* kernel_for(const Tokens& tokens) {
 
 void prepare_token_copy(const Tokens& tokens) { prefer_shared_memory(kernel_for(tokens)); }
 
-void launch_token_copy(const Operand& source, const Tokens& tokens, const Queue& queue) {
+void launch_token_copy(const MatmulProblem& problem, const Tokens& tokens, const Queue& queue) {
   Launch{queue.stream, queue.overlaps,
          static_cast<unsigned>(tokens.shape.batches() * tokens.shape.rows() * tokens.pieces),
-         kCopyThreads}(kernel_for(tokens), source, tokens);
+         kCopyThreads}(kernel_for(tokens), problem.a, problem.a_source.values, tokens);
 }
 
 }  // namespace blockscale::cuda::fused

@@ -56,25 +56,24 @@ __global__ void __launch_bounds__(kThreads)
                  const __grid_constant__ View sums) {
   const Epilogue& epilogue = p.epilogue;
   grid.for_each([&](const Piece& piece) {
-    using Pairs = std::array<SumPair, kChunk>;
-    const auto load = [&](const View& view, bool is_before_gate, Pairs& pairs) {
-#pragma unroll 1
-      for (int side = epilogue.is_gated() ? 1 : 0; side >= 0; --side) {
-        Line line = piece.line(view, p.shape);
-        if (is_before_gate) line = epilogue.side_of(line, side);
-        const Chunk values = load_chunk(line, piece.first, static_cast<int>(piece.count));
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) pairs[i] = {values[i], pairs[i][0]};
-      }
+    const auto load = [&](const Line& line) {
+      return load_chunk(line, piece.first, static_cast<int>(piece.count));
     };
-    Pairs pairs{};
-    load(sums, epilogue.is_gated(), pairs);
-    apply_epilogue(epilogue, pairs, [&](const EpilogueStage& stage, Pairs& inputs) {
-      load(epilogue.operands[stage.input], stage.is_before_gate, inputs);
-    });
-    Chunk results;
+    std::array<SumPair, kChunk> pairs{};
+#pragma unroll 1
+    for (int side = epilogue.is_gated() ? 1 : 0; side >= 0; --side) {
+      const auto load_side = [&](const View& view) {
+        return load(epilogue.side_of(piece.line(view, p.shape), side));
+      };
+      const std::array terms{load_side(sums), load_side(epilogue.scale), load_side(epilogue.bias)};
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) results[i] = pairs[i][0];
+      for (int i = 0; i < kChunk; ++i)
+        pairs[i] = {fmaf(terms[0][i], terms[1][i], terms[2][i]), pairs[i][0]};
+    }
+    activate(epilogue, pairs);
+    Chunk results = load(piece.line(epilogue.last, p.shape));
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) results[i] = epilogue.with_last(pairs[i][0], results[i]);
     piece.store(p.c, p.shape, type_info(p.c.type).bits, results);
   });
 }

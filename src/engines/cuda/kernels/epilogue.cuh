@@ -1,5 +1,5 @@
 // The epilogue inside a matmul kernel, where a thread has two columns of a few rows. The problem
-// has at most one batch axis.
+// has at most one batch axis, and its scale and bias are the same for all rows.
 #pragma once
 
 #include "engines/cuda/kernels/block_codes.cuh"
@@ -16,69 +16,153 @@ struct Spot {
   int count;                   // How many of the two there are. It may be any number.
 };
 
-BLOCKSCALE_DEVICE const uint8_t* operand_at(const Epilogue& epilogue, const EpilogueStage& stage,
-                                            int rank, const Spot& spot, int side) {
-  const View& view = epilogue.operands[stage.input];
-  const int64_t column =
-      stage.is_before_gate ? epilogue.sum_column(spot.columns[side], side) : spot.columns[side];
-  const int64_t element = spot.batch * view.stride[0] + spot.row * view.stride[rank - 2] +
-                          column * view.stride[rank - 1];
-  return view.base + element * (view.type == DataType::FLOAT ? 4 : 2);
+BLOCKSCALE_DEVICE int bytes_of_each(const View& view) {
+  return view.type == DataType::FLOAT ? 4 : 2;
+}
+
+BLOCKSCALE_DEVICE float wide_float(DataType type, uint32_t code) {
+  if (type == DataType::HALF) return value_of<DataType::HALF>(code);
+  return float_of(type == DataType::FLOAT ? code : code << 16);
+}
+
+BLOCKSCALE_DEVICE const uint8_t* operand_at(const View& view, int rank, int batch, int64_t column) {
+  return view.base + ((rank == 2 ? 0 : batch * view.stride[0]) +
+                      column * (rank == 2 ? view.stride[1] : view.stride[2])) *
+                         bytes_of_each(view);
+}
+
+BLOCKSCALE_DEVICE int64_t row_bytes_of(const View& view, int rank) {
+  return (rank == 2 ? view.stride[0] : view.stride[1]) * bytes_of_each(view);
 }
 
 // For the whole warp, whose columns start at `spot` and fill a sector.
-BLOCKSCALE_DEVICE void prefetch_operands(const Epilogue& epilogue, int rank, Spot spot) {
-  spot.row += lane_index();
-  spot.rows -= lane_index();
+BLOCKSCALE_DEVICE void prefetch_operands(const Epilogue& epilogue, int rank, const Spot& spot) {
+  if (spot.count <= 0) return;
+  for (const View* view : {&epilogue.scale, &epilogue.bias}) {
+    if (view->base != nullptr) {
+      prefetch_to_l2(operand_at(*view, rank, spot.batch,
+                                epilogue.sum_column(spot.columns[0], lane_index() % 2)));
+    }
+  }
+  if (epilogue.last.base == nullptr) return;
+  const uint8_t* first = operand_at(epilogue.last, rank, spot.batch, spot.columns[0]);
 #pragma unroll 1
-  for (int at = 0; at < 2 * epilogue.count; ++at) {
-    const EpilogueStage& stage = epilogue.stages[at / 2];
-    if (stage.input < 0 || (at % 2 == 1 && !stage.is_before_gate)) continue;
-    const View& view = epilogue.operands[stage.input];
-    const int64_t pitch = view.stride[rank - 2] * (view.type == DataType::FLOAT ? 4 : 2);
-    const uint8_t* first = operand_at(epilogue, stage, rank, spot, at % 2);
-    const int rows = spot.count <= 0 ? 0 : (pitch == 0 ? min(spot.rows, 1) : spot.rows);
-#pragma unroll 1
-    for (int row = 0; row < rows; row += 32) prefetch_to_l2(first + row * pitch);
-    __syncwarp();
+  for (int row = 0; row < spot.rows; row += 32) {
+    prefetch_to_l2(first + (spot.row + min(row + lane_index(), spot.rows - 1)) *
+                               row_bytes_of(epilogue.last, rank));
   }
 }
 
-// row_of(index) is how far that pair lies below the spot.
-template <size_t kCount, class RowOf>
-BLOCKSCALE_DEVICE void apply_epilogue(const Epilogue& epilogue, int rank, const Spot& spot,
-                                      std::array<SumPair, kCount>& pairs, const RowOf& row_of) {
-  apply_epilogue(epilogue, pairs, [&](const EpilogueStage& stage, auto& inputs) {
-    const View& view = epilogue.operands[stage.input];
-    const int64_t pitch = view.stride[rank - 2];
-    // All loads go out before the first use.
-    const auto load = [&]<class Word, size_t kRows>(const auto& value_from) {
-      std::array<std::array<uint32_t, 2>, kRows> words{};
+// The scale and the bias of a thread's two sums. They stay as stored, so that nothing waits for
+// their loads.
+struct ColumnTerms {
+  std::array<uint32_t, 2> scale;
+  std::array<uint32_t, 2> bias;
+};
+
+BLOCKSCALE_DEVICE ColumnTerms load_terms(const Epilogue& epilogue, int rank, const Spot& spot) {
+  const auto load = [&](const View& view) {
+    std::array<uint32_t, 2> codes{};
+    if (view.base == nullptr) return codes;
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const auto* first =
-            reinterpret_cast<const Word*>(operand_at(epilogue, stage, rank, spot, side));
-        const int rows = side < spot.count && (stage.sides >> side & 1) != 0 ? spot.rows : 0;
-#pragma unroll
-        for (int at = 0; at < int{kRows}; ++at) {
-          if (row_of(at) < rows) words[at][side] = load_global(first + row_of(at) * pitch);
-        }
+    for (int side = 0; side < 2; ++side) {
+      const uint8_t* at =
+          operand_at(view, rank, spot.batch, epilogue.sum_column(spot.columns[side], side));
+      if (side < spot.count) {
+        codes[side] = view.type == DataType::FLOAT
+                          ? load_global(reinterpret_cast<const uint32_t*>(at))
+                          : load_global(reinterpret_cast<const uint16_t*>(at));
       }
+    }
+    return codes;
+  };
+  return {load(epilogue.scale), load(epilogue.bias)};
+}
+
+// What is worked out from it stays inside a loop, where it takes no registers from the sums.
+template <class Integer>
+BLOCKSCALE_DEVICE Integer unhoisted(Integer value) {
+  if constexpr (sizeof value == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+// The loads for kBatch pairs go out together.
+template <int kBatch, size_t kCount, class RowOf>
+BLOCKSCALE_DEVICE void apply_last(const Epilogue& epilogue, int rank, const Spot& spot,
+                                  std::array<SumPair, kCount>& pairs, const RowOf& row_of) {
+  const View& last = epilogue.last;
+  const auto pitch = unhoisted(static_cast<int>(row_bytes_of(last, rank)));
+  const auto start = [&](int side) {
+    return operand_at(last, rank, spot.batch, unhoisted(spot.columns[side])) +
+           int64_t{spot.row} * pitch;
+  };
+  const std::array first{start(0), start(1)};
+  const int sides = last.base == nullptr ? 0 : min(spot.count, epilogue.is_gated() ? 1 : 2);
+  const std::array rows{sides > 0 ? spot.rows : 0, sides > 1 ? spot.rows : 0};
+  const bool is_half = last.type == DataType::HALF;
 #pragma unroll
-      for (size_t at = 0; at < kCount; ++at)
-        inputs[at] = {value_from(words[at % kRows][0]), value_from(words[at % kRows][1])};
+  for (int done = 0; done < int{kCount}; done += kBatch) {
+    std::array<uint32_t, 2 * size_t{kBatch}> codes;
+    codes.fill(bits_of(last.constant));
+    const auto for_each_value = [&](const auto& visit) {
+#pragma unroll
+      for (int at = 0; at < 2 * kBatch; ++at) {
+        if (done + at / 2 < int{kCount}) visit(codes[at], done + at / 2, at % 2);
+      }
     };
-    const auto load_rows = [&]<size_t kRows>() {
-      if (view.type == DataType::FLOAT)
-        return load.template operator()<uint32_t, kRows>(
-            [](uint32_t word) { return float_of(word); });
-      load.template operator()<uint16_t, kRows>([&](uint32_t word) {
-        return view.type == DataType::HALF ? value_of<DataType::HALF>(word)
-                                           : value_of<DataType::BFLOAT16>(word);
+    const auto load = [&]<class Code>() {
+      for_each_value([&](uint32_t& code, int at, int side) {
+        if (row_of(at) < rows[side])
+          code =
+              load_global(reinterpret_cast<const Code*>(first[side] + int64_t{row_of(at)} * pitch));
       });
     };
-    pitch == 0 ? load_rows.template operator()<1>() : load_rows.template operator()<kCount>();
-  });
+    if (last.type == DataType::FLOAT) {
+      load.template operator()<uint32_t>();
+    } else {
+      load.template operator()<uint16_t>();
+      for_each_value([&](uint32_t& code, int, int) {
+        code = is_half ? bits_of(value_of<DataType::HALF>(code)) : code << 16;
+      });
+    }
+    for_each_value([&](uint32_t code, int at, int side) {
+      pairs[at][side] = epilogue.with_last(pairs[at][side], float_of(code));
+    });
+  }
+}
+
+// row_of(index) is how far that pair lies below the spot. Branches cost more than arithmetic here,
+// so callers pass all that they have at once.
+template <int kBatch, size_t kCount, class RowOf>
+BLOCKSCALE_DEVICE void apply_epilogue(const Epilogue& epilogue, int rank, const Spot& spot,
+                                      const ColumnTerms& terms, std::array<SumPair, kCount>& pairs,
+                                      const RowOf& row_of) {
+  const auto value = [](const View& view, uint32_t code) {
+    return view.base == nullptr ? view.constant : wide_float(view.type, code);
+  };
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const float scale = value(epilogue.scale, terms.scale[side]);
+    const float bias = value(epilogue.bias, terms.bias[side]);
+#pragma unroll
+    for (SumPair& pair : pairs) pair[side] = fmaf(pair[side], scale, bias);
+  }
+  activate(epilogue, pairs);
+  if (epilogue.last.is_present()) apply_last<kBatch>(epilogue, rank, spot, pairs, row_of);
+}
+
+// The tensor cores leave two of every 8 rows with a thread, in fours: two rows of each column.
+struct AccumulatorRows {
+  BLOCKSCALE_DEVICE int operator()(int index) const { return index / 2 * 8 + index % 2; }
+};
+
+template <size_t kCount>
+BLOCKSCALE_DEVICE float& accumulator(std::array<SumPair, kCount>& pairs, int index) {
+  return pairs[index / 4 * 2 + index % 2][index / 2 % 2];
 }
 
 // Calls use.operator()<index>(), for loops that stay rolled though they take registers in turn.
@@ -93,10 +177,5 @@ BLOCKSCALE_DEVICE void with_index(int index, const Use& use) {
     with_index<kCount - kCount / 2, kFirst + kCount / 2>(index, use);
   }
 }
-
-// How the tensor cores leave a thread's rows: two of every 8.
-struct AccumulatorRows {
-  BLOCKSCALE_DEVICE int operator()(int index) const { return index / 2 * 8 + index % 2; }
-};
 
 }  // namespace blockscale::cuda
