@@ -52,8 +52,13 @@ def main() -> None:
         moved = 1e-9 * (spare.nbytes + q.nbytes)
         print(f"{form:12}", *(f"{moved / seconds:18.0f}" for seconds in times.values()))
     searches: list[Call] = [functools.partial(bs.quantize, x, "nvfp4") for x in inputs]
-    seconds = race({"search": 4 * searches}, device, 5)["search"]
-    print(f"NVFP4 that finds its global scale, and so reads twice: {seconds * 1e6:.0f} us")
+    swizzles: list[Call] = [
+        functools.partial(bs.quantize, x, "mxfp8", scale_layout="swizzled") for x in inputs
+    ]
+    times = race({"search": 4 * searches, "swizzle": 4 * swizzles}, device, 5)
+    print(f"NVFP4 that finds its global scale, and so reads twice: {times['search'] * 1e6:.0f} us")
+    moved = 1e-9 * (spare.nbytes + swizzles[0]().nbytes)
+    print(f"MXFP8 with swizzled scales: {moved / times['swizzle']:.0f} GB/s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 // Calls that were made before. Their checks and plans depend only on the arguments' signatures, and
 // take the interpreter longer than a small kernel runs.
 #include <array>
+#include <memory>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "calls.hpp"
@@ -12,15 +15,57 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 constexpr size_t kMostShortcuts = 1024;
-constexpr uintptr_t kAlignment = 16;  // Layouts know no more of an address.
+constexpr intptr_t kAlignment = 16;  // Layouts know no more of an address.
 
 // The plan takes the arrays' addresses in order, and then those of a new result, if any.
 struct Shortcut {
   Plan plan;
   nb::object stream;
-  nb::object new_workspace;  // None if there is none.
-  nb::object new_result;     // None if the last array takes the result.
+  nb::object allocate;    // From a size and a stream to a workspace's address.
+  nb::object release;     // The stream's work on it may still be waiting.
+  nb::object new_result;  // None if the last array takes the result.
   nb::object before_write;
+};
+
+// All that a call's checks and plan depend on. Objects count by their identity, but for the
+// options.
+struct Key {
+  std::vector<int64_t> words;
+  nb::tuple options;
+
+  bool operator==(const Key& other) const {
+    return words == other.words && options.equal(other.options);
+  }
+};
+
+struct HashKey {
+  size_t operator()(const Key& key) const {
+    size_t hash = 0;
+    for (const int64_t word : key.words) hash = (hash ^ word) * 0x9e3779b97f4a7c15U + (hash >> 32);
+    return hash;
+  }
+};
+
+// What a look at the arguments finds.
+struct Survey {
+  Key key;
+  std::vector<void*> addresses;
+  std::vector<nb::object>* kept = nullptr;  // If set, it keeps the key's objects alive.
+
+  void add(int64_t word) { key.words.push_back(word); }
+  void add_identity(nb::handle object) {
+    add(reinterpret_cast<intptr_t>(object.ptr()));
+    if (kept != nullptr) kept->push_back(nb::borrow(object));
+  }
+  void add_integers(nb::handle tuple) {
+    add(PyTuple_Size(tuple.ptr()));
+    for (const nb::handle item : nb::borrow<nb::tuple>(tuple)) add(nb::cast<int64_t>(item));
+  }
+};
+
+struct Known {
+  std::shared_ptr<const Shortcut> shortcut;
+  std::vector<nb::object> kept;
 };
 
 struct Names {
@@ -31,7 +76,7 @@ struct Names {
   nb::handle shape = of("shape");
   nb::handle stride = of("stride");
   nb::handle strides = of("strides");
-  nb::handle device = of("device");
+  nb::handle get_device = of("get_device");
   nb::handle is_neg = of("is_neg");
   nb::handle version = of("_version");
   nb::handle ctypes = of("ctypes");
@@ -53,46 +98,49 @@ class Shortcuts {
   }
 
   nb::object call(nb::handle function, const nb::tuple& options, const nb::tuple& arrays) const {
-    std::vector<void*> addresses;
-    addresses.reserve(16);
-    const nb::object key = key_of(function, options, arrays, addresses);
-    const nb::object found = key.is_valid()
-                                 ? nb::borrow(PyDict_GetItemWithError(known_.ptr(), key.ptr()))
-                                 : nb::object();
-    if (!found.is_valid()) PyErr_Clear();  // An option may have no hash.
-    if (!found.is_valid() || is_recording()) return function(options, arrays);
+    Survey survey{{{}, options}};
+    const auto found = fill(survey, function, arrays) ? known_.find(survey.key) : known_.end();
+    if (found == known_.end() || is_recording()) return function(options, arrays);
 
-    const auto& shortcut = nb::cast<const Shortcut&>(found);
+    const std::shared_ptr shortcut = found->second.shortcut;
     nb::object result = arrays[arrays.size() - 1];
-    if (shortcut.new_result.is_none()) {
-      shortcut.before_write(result);
+    if (shortcut->new_result.is_none()) {
+      shortcut->before_write(result);
     } else {
-      result = shortcut.new_result();
-      result.type().is(tensor_type_) ? add_buffers(result, addresses)
-                                     : addresses.push_back(address_of(result));
+      result = shortcut->new_result();
+      result.type().is(tensor_type_) ? add_buffers(result, survey.addresses)
+                                     : survey.addresses.push_back(address_of(result));
     }
-    const nb::object workspace =
-        shortcut.new_workspace.is_none() ? nb::none() : shortcut.new_workspace();
-    void* scratch = workspace.is_none() ? nullptr : address_of(workspace);
-    const Handle handle(shortcut.plan.get_device(),
-                        address(nb::cast<uintptr_t>(shortcut.stream())));
-    const nb::gil_scoped_release others_may_run;
-    check(shortcut.plan.execute(handle, addresses, scratch));
+    run(*shortcut, survey.addresses);
     return result;
   }
 
   void remember(nb::handle function, const nb::tuple& options, const nb::tuple& arrays,
-                nb::handle shortcut) {
-    std::vector<void*> addresses;
-    const nb::object key = key_of(function, options, arrays, addresses);
-    if (known_.size() >= kMostShortcuts) known_.clear();
-    if (key.is_valid() && PyDict_SetItem(known_.ptr(), key.ptr(), shortcut.ptr()) != 0)
-      PyErr_Clear();
+                const Shortcut& shortcut) {
+    Known known{std::make_shared<Shortcut>(shortcut)};
+    Survey survey{{{}, options}, {}, &known.kept};
+    if (known_.size() >= kMostShortcuts) clear();
+    if (fill(survey, function, arrays)) known_.insert_or_assign(survey.key, std::move(known));
   }
 
-  void clear() { known_.clear(); }
+  void clear() { std::exchange(known_, {}); }
 
  private:
+  static void run(const Shortcut& shortcut, std::span<void* const> addresses) {
+    const Plan& plan = shortcut.plan;
+    const nb::object stream = shortcut.stream();
+    const Handle handle(plan.get_device(), address(nb::cast<uintptr_t>(stream)));
+    const int64_t size = plan.get_workspace_size();
+    const nb::object workspace = size == 0 ? nb::int_(0) : shortcut.allocate(size, stream);
+    void* start = address(nb::cast<uintptr_t>(workspace));
+    const Error error = [&] {
+      const nb::gil_scoped_release others_may_run;
+      return plan.execute(handle, addresses, start);
+    }();
+    if (size > 0) shortcut.release(workspace);
+    check(error);
+  }
+
   bool is_recording() const {
     PyObject* plans = nullptr;
     if (PyContextVar_Get(recording_.ptr(), nullptr, &plans) != 0) throw nb::python_error();
@@ -127,50 +175,53 @@ class Shortcuts {
   }
 
   // False for an array that is not usual.
-  bool sign(nb::handle array, bool is_weights, nb::list& key, std::vector<void*>& addresses) const {
-    const auto add = [&](auto&&... parts) { (key.append(parts), ...); };
-    if (array.is_none()) {
-      add(array);
-    } else if (array.type().is(tensor_type_)) {
+  bool add_array(Survey& survey, nb::handle array, bool is_weights) const {
+    survey.add_identity(array.type());
+    if (array.is_none()) return true;
+    if (array.type().is(tensor_type_)) {
       const nb::object signature = array.attr(names_.signature);
-      add_buffers(array, addresses);
-      add(signature, is_weights && add_fold_table(array, addresses));
+      survey.add_identity(signature);
+      add_buffers(array, survey.addresses);
+      survey.add(is_weights && add_fold_table(array, survey.addresses) ? 1 : 0);
       return !signature.is_none();
-    } else if (array.type().is(numpy_type_)) {
-      addresses.push_back(address_of(array));
-      add(array.attr(names_.dtype), array.attr(names_.shape), array.attr(names_.strides));
-    } else if (torch_type_.is_valid() &&
-               PyType_IsSubtype(Py_TYPE(array.ptr()),
-                                reinterpret_cast<PyTypeObject*>(torch_type_.ptr())) != 0) {
-      addresses.push_back(address_of(array));
-      add(array.attr(names_.dtype), array.attr(names_.shape), array.attr(names_.stride)(),
-          array.attr(names_.device), array.attr(names_.is_neg)(),
-          reinterpret_cast<uintptr_t>(addresses.back()) % kAlignment);
-    } else {
+    }
+    const bool is_numpy = array.type().is(numpy_type_);
+    if (!is_numpy && (!torch_type_.is_valid() ||
+                      PyType_IsSubtype(Py_TYPE(array.ptr()),
+                                       reinterpret_cast<PyTypeObject*>(torch_type_.ptr())) == 0))
+      return false;
+    survey.addresses.push_back(address_of(array));
+    survey.add_identity(nb::getattr(array, names_.dtype));
+    survey.add_integers(nb::getattr(array, names_.shape));
+    survey.add_integers(is_numpy ? nb::getattr(array, names_.strides)
+                                 : array.attr(names_.stride)());
+    if (is_numpy) return true;
+    survey.add(nb::cast<int64_t>(array.attr(names_.get_device)()));
+    survey.add(reinterpret_cast<intptr_t>(survey.addresses.back()) % kAlignment);
+    return array.attr(names_.is_neg)().is(Py_False);
+  }
+
+  // False unless all is usual. The second array is weights.
+  bool fill(Survey& survey, nb::handle function, const nb::tuple& arrays) const {
+    survey.key.words.reserve(64);
+    survey.addresses.reserve(16);
+    survey.add_identity(function);
+    // 0 equals False, and 1.0 equals 1, but the checks tell them apart.
+    for (const nb::handle option : survey.key.options) survey.add_identity(option.type());
+    try {
+      survey.add(nb::hash(survey.key.options));
+      if (current_device_.is_valid()) survey.add(nb::cast<int64_t>(current_device_()));
+      for (size_t at = 0; at < arrays.size(); ++at) {
+        if (!add_array(survey, arrays[at], at == 1)) return false;
+      }
+    } catch (const nb::python_error& error) {
+      // An option with no hash, or a PyTorch array that is not dense.
+      if (!error.matches(PyExc_TypeError) && !error.matches(PyExc_RuntimeError)) throw;
+      return false;
+    } catch (const nb::cast_error&) {  // Symbolic extents.
       return false;
     }
     return true;
-  }
-
-  // Null unless all is usual. It gathers the addresses of `arrays`, whose second is weights.
-  nb::object key_of(nb::handle function, const nb::tuple& options, const nb::tuple& arrays,
-                    std::vector<void*>& addresses) const {
-    nb::list key;
-    key.append(function);
-    key.append(options);
-    // 0 equals False, and 1.0 equals 1, but the checks tell them apart.
-    for (const nb::handle option : options) key.append(option.type());
-    try {
-      if (current_device_.is_valid()) key.append(current_device_());
-      for (size_t at = 0; at < arrays.size(); ++at) {
-        if (!sign(arrays[at], at == 1, key, addresses)) return {};
-      }
-    } catch (const nb::python_error& error) {
-      // A PyTorch array that is not dense.
-      if (!error.matches(PyExc_RuntimeError)) throw;
-      return {};
-    }
-    return nb::steal(PyList_AsTuple(key.ptr()));
   }
 
   Names names_;
@@ -179,15 +230,16 @@ class Shortcuts {
   nb::object recording_;
   nb::object torch_type_;
   nb::object current_device_;
-  nb::dict known_;
+  std::unordered_map<Key, Known, HashKey> known_;
 };
 
 }  // namespace
 
 void bind_shortcuts(nb::module_& module) {
   nb::class_<Shortcut>(module, "Shortcut")
-      .def(nb::init<Plan, nb::object, nb::object, nb::object, nb::object>(), "plan"_a, "stream"_a,
-           "new_workspace"_a.none(), "new_result"_a.none(), "before_write"_a);
+      .def(nb::init<Plan, nb::object, nb::object, nb::object, nb::object, nb::object>(), "plan"_a,
+           "stream"_a, "allocate"_a.none(), "release"_a.none(), "new_result"_a.none(),
+           "before_write"_a);
   nb::class_<Shortcuts>(module, "Shortcuts")
       .def(nb::init<nb::object, nb::object>())
       .def("watch_tensors", &Shortcuts::watch_tensors)

@@ -102,7 +102,8 @@ class Shortcut:
         self,
         plan: Plan,
         stream: Callable[[], int],
-        new_workspace: Callable[[], Any] | None,
+        allocate: Callable[[int, int], int] | None,
+        release: Callable[[int], None] | None,
         new_result: Callable[[], Any] | None,
         before_write: Callable[[Any], None],
     ) -> None: ...

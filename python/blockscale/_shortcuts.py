@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._arrays import CPU, Kind, TorchKind, dtype_name, kind_of
+from ._arrays import CPU, Kind, dtype_name, kind_of
 from ._plan import Plan, recording
 
 _known = _core.Shortcuts(np.ndarray, recording)
@@ -29,9 +29,19 @@ def remember(
     result: Any,
 ) -> None:
     """`result` is the call's new one, or None if it went into the last array, a plain one."""
-    if isinstance(kind, TorchKind):
-        torch = sys.modules["torch"]
-        _known.watch_torch(torch.Tensor, None if kind.device == CPU else torch._C._cuda_getDevice)
+    torch = sys.modules.get("torch")
+    allocator: tuple[Any, Any] = (None, None)
+    if torch is not None and kind.device != CPU and kind.device == torch.cuda.current_device():
+        native = torch._C
+        _known.watch_torch(torch.Tensor, native._cuda_getDevice)
+        allocator = (
+            native._cuda_cudaCachingAllocator_raw_alloc,
+            native._cuda_cudaCachingAllocator_raw_delete,
+        )
+    elif plan.workspace_size > 0:
+        return
+    elif torch is not None:
+        _known.watch_torch(torch.Tensor, None)
     new_result: Callable[[], Any] | None = None
     if hasattr(result, "_blank"):
         new_result = result._blank()
@@ -41,7 +51,7 @@ def remember(
     shortcut = _core.Shortcut(
         plan._core,
         kind.stream,
-        kind.maker("uint8", (plan.workspace_size,)) if plan.workspace_size else None,
+        *allocator,
         new_result,
         functools.partial(out_kind.before_write, "out"),
     )

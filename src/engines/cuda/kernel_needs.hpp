@@ -43,4 +43,13 @@ inline bool suits_kernel_epilogue(const MatmulProblem& problem) {
           (epilogue.scale.stride[rows] == 0 && epilogue.bias.stride[rows] == 0));
 }
 
+// Whether the epilogue's last operand is added, and can be read as words, each with two of a row's
+// results.
+inline bool has_last_in_words(const MatmulProblem& problem) {
+  const View& last = problem.epilogue.last;
+  return bit_width(last.type) == 16 && !problem.epilogue.last_multiplies &&
+         !problem.epilogue.is_gated() && problem.n() % 2 == 0 &&
+         has_aligned_rows(last, problem.shape, 2);
+}
+
 }  // namespace blockscale::cuda

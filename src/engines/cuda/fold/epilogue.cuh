@@ -44,54 +44,77 @@ BLOCKSCALE_DEVICE void fill_box(const Product& p, uint32_t box,
   }
 }
 
-// Results change hands in shared memory, so that four neighbouring threads have a block.
+// Results change hands in shared memory, so that two neighbouring threads have a block. With a
+// gate, the pairs' second sides are the next box's results.
 template <size_t kCount, int kWeightBits>
 BLOCKSCALE_DEVICE void quantize_box(const Product& p, Shared<kWeightBits>& shared,
                                     const Tile& corner, const std::array<SumPair, kCount>& pairs) {
+  constexpr int kTokens = 4 * kCount;
   const int thread = unhoisted(static_cast<int>(threadIdx.x));
   const int warpgroup = thread / 128;
-  const int warp = thread / 32 % 4;
-  const int lane = thread % 32;
   auto* rows = reinterpret_cast<std::array<float, kStoreWeights>*>(&shared.results[warpgroup]);
-  static_assert(4 * kCount * sizeof *rows <= sizeof shared.results[0]);
+  static_assert(kTokens * sizeof *rows <= sizeof shared.results[0]);
   const auto place = [&](int token, int column) { return &rows[token][column ^ token % 8 * 4]; };
-  const int shift = p.epilogue.is_gated() ? 1 : 0;
-  const int own_column = (warp * 16 >> shift) + lane / 4;
+  const bool is_gated = p.epilogue.is_gated();
+  const int own_column = thread / 32 % 4 * (is_gated ? 8 : 16) + thread % 32 / 4;
   sync_warpgroup(warpgroup);
 #pragma unroll
   for (int at = 0; at < int{kCount}; ++at) {
-    const int token = lane % 4 * 2 + AccumulatorRows()(at);
-    *place(token, own_column) = pairs[at][0];
-    if (shift == 0) *place(token, own_column + 8) = pairs[at][1];
+    const int token = thread % 4 * 2 + at % 2;
+    place(token, own_column)[at / 2 * 8 * kStoreWeights] = pairs[at][0];
+    place(token, own_column + (is_gated ? 32 : 8))[at / 2 * 8 * kStoreWeights] = pairs[at][1];
   }
   sync_warpgroup(warpgroup);
 
-  const int rank = unhoisted(p.shape.rank);
-  const int column = (lane & 7 >> shift) * kChunk;
-  const bool has_column = corner.weight + column < static_cast<int>(p.shape.columns()) >> shift;
-  // Each warp has four or eight tokens at a time.
-#pragma unroll 1
-  for (auto first = static_cast<int>(uniform(warp * 4 << shift)); first < 4 * int{kCount};
-       first += 16 << shift) {
-    const int token = first + (lane >> (3 - shift));
-    const auto low = *reinterpret_cast<const float4*>(place(token, column));
-    const auto high = *reinterpret_cast<const float4*>(place(token, column + 4));
-    const auto row_in = [&](const View& view) {
-      return (rank == 2 ? 0 : corner.batch * view.stride[0]) +
-             (corner.token + token) * view.stride[rank - 2];
-    };
-    const View& codes = p.target.codes;
-    const int64_t first_code = row_in(codes);
-    uint8_t* scales = p.target.scales.base + row_in(p.target.scales);
-    const bool is_real = has_column && corner.token + token < static_cast<int>(p.shape.rows());
-    visit_element_type(codes.type, [&]<DataType kElement>() {
-      const QuantizedChunk<kElement> chunk = quantize_chunk<kElement>(
-          {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, p.target.rule, kWholeWarp);
-      if (is_real)
-        store_quantized(chunk, codes.base + first_byte(first_code, type_info(kElement).bits),
-                        scales, (corner.weight + column) / kChunk);
-    });
-    __syncwarp();
+  const int row = thread % 128 / 4;
+  std::array<float, kResultPiece> values;
+#pragma unroll
+  for (int at = 0; at < kResultPiece; at += 4) {
+    const auto four =
+        *reinterpret_cast<const float4*>(place(row % kTokens, thread % 4 * kResultPiece + at));
+    values[at] = four.x;
+    values[at + 1] = four.y;
+    values[at + 2] = four.z;
+    values[at + 3] = four.w;
+  }
+  const int token = corner.token + row + (is_gated ? thread % 4 / 2 * kTokens : 0);
+  const int column = corner.weight + (thread & (is_gated ? 1 : 3)) * kResultPiece;
+  const bool is_real = row < kTokens && token < static_cast<int>(p.shape.rows()) &&
+                       column < static_cast<int>(p.shape.columns()) >> (is_gated ? 1 : 0);
+  const auto row_in = [&](const View& view) {
+    return corner.batch * view.stride[0] + token * view.stride[p.shape.rank - 2];
+  };
+  const View& codes = p.target.codes;
+  const int64_t first_code = row_in(codes);
+  uint8_t* scales = p.target.scales.base + row_in(p.target.scales);
+  visit_element_type(codes.type, [&]<DataType kElement>() {
+    const auto piece = quantize_piece<kElement>(values, p.target.rule, kWholeWarp);
+    if (is_real)
+      piece.store(codes.base + first_byte(first_code, type_info(kElement).bits), scales,
+                  column / kResultPiece);
+  });
+  __syncwarp();
+}
+
+// For a last operand in words. A warp loads squares of 8, and turns each to lie as the sums do.
+template <size_t kCount>
+BLOCKSCALE_DEVICE void add_last_words(const Product& p, const Tile& tile,
+                                      std::array<SumPair, kCount>& pairs) {
+  const View& last = p.epilogue.last;
+  const Spot spot = spot_in(p, tile, summing_warp(), lane_index() / 4, lane_index() % 4 * 2);
+  const auto pitch = static_cast<int>(row_bytes_of(last, p.shape.rank));
+  const uint8_t* first =
+      operand_at(last, p.shape.rank, spot.batch, spot.columns[0]) + int64_t{spot.row} * pitch;
+  std::array<uint32_t, kCount> words{};
+#pragma unroll
+  for (int at = 0; at < int{kCount}; ++at) {
+    const auto* row = reinterpret_cast<const uint32_t*>(first + int64_t{at / 2 * 8} * pitch);
+    if (at / 2 * 8 < spot.rows && at % 2 < spot.count) words[at] = load_global(row + at % 2 * 4);
+  }
+#pragma unroll
+  for (int at = 0; at < int{kCount}; ++at) {
+    add_last_word(p.epilogue, transposed_square(words[at]), pairs[at / 2 * 2][at % 2],
+                  pairs[at / 2 * 2 + 1][at % 2]);
   }
 }
 
@@ -106,7 +129,12 @@ BLOCKSCALE_DEVICE void finish_tile(const Product& p, Shared<kWeightBits>& shared
 #pragma unroll
   for (int at = 0; at < kParts * kWidth / 2; ++at)
     accumulator(results, at) = factors.result(sums, at / (kWidth / 2), at % (kWidth / 2));
-  apply_epilogue<32>(p.epilogue, p.shape.rank, spot, terms, results, AccumulatorRows());
+  apply_terms_and_activate(p.epilogue, terms, results);
+  if (p.has_last_in_words) {
+    add_last_words(p, tile, results);
+  } else {
+    apply_last(p.epilogue, p.shape.rank, spot, results, AccumulatorRows());
+  }
 
   const auto corner_of = [&](int box) {
     const int weight = tile.weight + summing_warp() / 4 * kStoreWeights;
@@ -126,9 +154,17 @@ BLOCKSCALE_DEVICE void finish_tile(const Product& p, Shared<kWeightBits>& shared
     }
     return;
   }
+  const bool takes_two = p.target.is_present() && p.epilogue.is_gated();
 #pragma unroll 1
-  for (int box = 0; box < kBoxes; ++box, spot.row += kTokens, spot.rows -= kTokens) {
-    with_index<kBoxes>(box, [&]<int kBox>() { take(kBox); });
+  for (int box = 0; box < kBoxes;
+       box += takes_two ? 2 : 1, spot.row += kTokens, spot.rows -= kTokens) {
+    with_index<kBoxes>(box, [&]<int kBox>() {
+      take(kBox);
+#pragma unroll
+      for (int at = 0; kBox % 2 == 0 && at < kTokens / 4; ++at) {
+        if (takes_two) pairs[at][1] = results[(kBox | 1) * (kTokens / 4) + at][0];
+      }
+    });
     p.target.is_present() ? quantize_box(p, shared, corner_of(box), pairs)
                           : store_pairs(p, spot, pairs);
   }

@@ -73,6 +73,8 @@ BLOCKSCALE_INLINE constexpr int store_tokens(int part_width) {
   return part_width % 32 == 0 ? 32 : 16;
 }
 constexpr int kStoreWeights = 64;
+// A thread quantizes this many neighbouring results.
+constexpr int kResultPiece = 16;
 
 // Which of a tile's rows of weights a thread has. With a gate they are the two sides of a result.
 struct WeightRows {
@@ -93,6 +95,7 @@ struct Product {
   CUtensorMap c_map;
   bool has_c_map;
   bool has_epilogue;
+  bool has_last_in_words;
   WeightRows weight_rows;
   Shape shape;
   View c;

@@ -7,7 +7,6 @@
 #include "engines/cuda/fold/launchers.hpp"
 #include "engines/cuda/fold/proof.hpp"
 #include "engines/cuda/kernel_needs.hpp"
-#include "engines/cuda/kernels/launchers.hpp"
 #include "engines/cuda/tensor_map.hpp"
 
 namespace blockscale::cuda {
@@ -176,7 +175,7 @@ class Route {
   bool quantizes_output() const {
     const View& codes = problem_.c_target.codes;
     return problem_.shape.rank <= 3 && visit_element_type(codes.type, []<DataType>() {}) &&
-           has_aligned_rows(codes, problem_.shape, kChunk) &&
+           has_aligned_rows(codes, problem_.shape, kResultPiece) &&
            has_scale_rows(problem_.c_target.scales, problem_.result_shape());
   }
   bool has_prepared_weights() const { return weights_.is_prepared(); }
@@ -190,6 +189,7 @@ class Route {
                                  suits_copy_engine(problem.c, problem.result_shape()) &&
                                  (!epilogue.is_gated() || store_tokens(part_width_) == 32),
                     .has_epilogue = epilogue.is_present || quantizes_output(),
+                    .has_last_in_words = has_last_in_words(problem),
                     .weight_rows = weight_rows_of(epilogue),
                     .shape = shape,
                     .c = problem.c,

@@ -30,10 +30,37 @@ BLOCKSCALE_DEVICE Spot unless_suspect(Spot spot, uint32_t strip_suspects, int we
   return spot;
 }
 
+// For a last operand in words. The loads for kBatch pairs go out together.
+template <int kBatch, size_t kCount>
+BLOCKSCALE_DEVICE void add_last_words(const Product& p, const Spot& spot,
+                                      std::array<SumPair, kCount>& pairs) {
+  static_assert(kCount % kBatch == 0);
+  const View& last = p.problem.epilogue.last;
+  const int rank = p.problem.shape.rank;
+  const auto pitch = static_cast<int>(row_bytes_of(last, rank));
+  const uint8_t* first =
+      operand_at(last, rank, spot.batch, spot.columns[0]) + int64_t{spot.row} * pitch;
+  const int rows = spot.count > 0 ? spot.rows : 0;
+#pragma unroll
+  for (int done = 0; done < int{kCount}; done += kBatch) {
+    std::array<uint32_t, kBatch> words{};
+#pragma unroll
+    for (int at = 0; at < kBatch; ++at) {
+      const int row = AccumulatorRows()(done + at);
+      if (row < rows)
+        words[at] = load_global(reinterpret_cast<const uint32_t*>(first + int64_t{row} * pitch));
+    }
+#pragma unroll
+    for (int at = 0; at < kBatch; ++at)
+      add_last_word(p.problem.epilogue, words[at], pairs[done + at][0], pairs[done + at][1]);
+  }
+}
+
 template <size_t kCount, class RowOf>
 BLOCKSCALE_DEVICE void finish_pairs(const Product& p, const Spot& spot, const ColumnTerms& terms,
                                     std::array<SumPair, kCount>& pairs, const RowOf& row_of) {
-  apply_epilogue<kCount>(p.problem.epilogue, p.problem.shape.rank, spot, terms, pairs, row_of);
+  apply_terms_and_activate(p.problem.epilogue, terms, pairs);
+  apply_last(p.problem.epilogue, p.problem.shape.rank, spot, pairs, row_of);
   const Destination to = Destination::in_c(
       p, {.batch = spot.batch, .token = spot.row, .weight = unhoisted(spot.columns[0])});
   const auto pitch = unhoisted(static_cast<int>(to.pitch));

@@ -50,6 +50,7 @@ struct Product {
   bool has_skewed_scales;  // Some row's scales for a stage are not aligned to their size.
   bool reads_weights_once;
   bool has_epilogue;
+  bool has_last_in_words;
   bool is_gated;
   // Tiles count a gate's two sides as neighbours. If they are halves of b, the second starts here.
   int second_half;

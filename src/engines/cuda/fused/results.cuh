@@ -92,9 +92,12 @@ class Results {
 #pragma unroll
     for (int at = 0; at < kSums; ++at)
       accumulator(pairs, at) = fmaf(sums_[at], units[at / 2 % 2], bias[at / 2 % 2]);
-    constexpr int kBatch = kFlavour == Flavour::kPaired ? 18 : 4;  // As registers allow.
-    apply_epilogue<kBatch>(p.problem.epilogue, p.problem.shape.rank, spot, terms, pairs,
-                           AccumulatorRows());
+    apply_terms_and_activate(p.problem.epilogue, terms, pairs);
+    if (kSums > 16 && p.has_last_in_words) {
+      add_last_words<kSums / 4>(p, spot, pairs);
+    } else {
+      apply_last(p.problem.epilogue, p.problem.shape.rank, spot, pairs, AccumulatorRows());
+    }
 #pragma unroll
     for (int at = 0; at < kSums; ++at) sums_[at] = accumulator(pairs, at);
   }

@@ -95,6 +95,7 @@ class Route {
     Product& p = product_;
     p.problem = problem;
     p.has_epilogue = problem.epilogue.is_present;
+    p.has_last_in_words = has_last_in_words(problem);
     p.is_gated = problem.epilogue.is_gated();
     p.second_half = problem.epilogue.pairs_halves() ? static_cast<int>(problem.n() / 2) : 0;
     plan_tokens();

@@ -33,9 +33,9 @@ template <DataType kElement>
 BLOCKSCALE_DEVICE Chunk requantized(DataType type, const uint8_t* plain, uint8_t* data,
                                     uint8_t* scales, ScaleRule rule, uint32_t chunk,
                                     uint32_t& unfit) {
-  const QuantizedChunk<kElement> quantized = quantize_chunk<kElement>(
+  const auto quantized = quantize_piece<kElement>(
       load_values<kChunk>(type, plain, int64_t{chunk} * kChunk), rule, 0xfU << (lane_index() & ~3));
-  store_quantized(quantized, data, scales, chunk);
+  quantized.store(data, scales, chunk);
   Chunk values;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {

@@ -133,30 +133,30 @@ BLOCKSCALE_DEVICE auto pack_codes(const std::array<float, kCount>& values) {
   return PackedChunk<kBits, kCount>{PackedChunk<kBits * kGroup, kCount / kGroup>::of(words).units};
 }
 
-template <DataType kElement>
-struct QuantizedChunk {
-  PackedChunk<type_info(kElement).bits> codes;
+template <DataType kElement, size_t kCount>
+struct QuantizedPiece {
+  PackedChunk<type_info(kElement).bits, kCount> codes;
   uint32_t scale;
+
+  // As piece `index` of a row, whose codes are aligned and whose scales are neighbours.
+  BLOCKSCALE_DEVICE void store(uint8_t* row, uint8_t* scales, uint32_t index) const {
+    constexpr uint32_t kPieces = 32 / kCount;
+    store_global(reinterpret_cast<decltype(codes)*>(row) + index, codes);
+    if (index % kPieces == 0) store_global(scales + index / kPieces, scale);
+  }
 };
 
-// Four neighbouring lanes, which are among `lanes`, have an MX block.
-template <DataType kElement>
-BLOCKSCALE_DEVICE QuantizedChunk<kElement> quantize_chunk(Chunk values, ScaleRule rule,
-                                                          uint32_t lanes) {
+// Neighbouring lanes, which are among `lanes`, have an MX block between them.
+template <DataType kElement, size_t kCount>
+BLOCKSCALE_DEVICE QuantizedPiece<kElement, kCount> quantize_piece(std::array<float, kCount> values,
+                                                                  ScaleRule rule, uint32_t lanes) {
   uint32_t amax = largest_magnitude(values);
-  amax = max(amax, __shfl_xor_sync(lanes, amax, 1));
-  amax = max(amax, __shfl_xor_sync(lanes, amax, 2));
+#pragma unroll
+  for (int distance = 1; distance < 32 / int{kCount}; distance *= 2)
+    amax = max(amax, __shfl_xor_sync(lanes, amax, distance));
   const BlockScale scale = power_of_two_scale(type_info(kElement), rule, amax);
   apply_scale(scale, amax, values);
   return {pack_codes<kElement>(values), scale.code};
-}
-
-// As chunk `index` of a row, whose codes are aligned and whose scales are neighbours.
-template <DataType kElement>
-BLOCKSCALE_DEVICE void store_quantized(const QuantizedChunk<kElement>& chunk, uint8_t* codes,
-                                       uint8_t* scales, uint32_t index) {
-  store_global(reinterpret_cast<decltype(chunk.codes)*>(codes) + index, chunk.codes);
-  if (index % 4 == 0) store_global(scales + index / 4, chunk.scale);
 }
 
 }  // namespace blockscale::cuda

@@ -90,57 +90,10 @@ BLOCKSCALE_DEVICE Integer unhoisted(Integer value) {
   return value;
 }
 
-// The loads for kBatch pairs go out together.
-template <int kBatch, size_t kCount, class RowOf>
-BLOCKSCALE_DEVICE void apply_last(const Epilogue& epilogue, int rank, const Spot& spot,
-                                  std::array<SumPair, kCount>& pairs, const RowOf& row_of) {
-  const View& last = epilogue.last;
-  const auto pitch = unhoisted(static_cast<int>(row_bytes_of(last, rank)));
-  const auto start = [&](int side) {
-    return operand_at(last, rank, spot.batch, unhoisted(spot.columns[side])) +
-           int64_t{spot.row} * pitch;
-  };
-  const std::array first{start(0), start(1)};
-  const int sides = last.base == nullptr ? 0 : min(spot.count, epilogue.is_gated() ? 1 : 2);
-  const std::array rows{sides > 0 ? spot.rows : 0, sides > 1 ? spot.rows : 0};
-  const bool is_half = last.type == DataType::HALF;
-#pragma unroll
-  for (int done = 0; done < int{kCount}; done += kBatch) {
-    std::array<uint32_t, 2 * size_t{kBatch}> codes;
-    codes.fill(bits_of(last.constant));
-    const auto for_each_value = [&](const auto& visit) {
-#pragma unroll
-      for (int at = 0; at < 2 * kBatch; ++at) {
-        if (done + at / 2 < int{kCount}) visit(codes[at], done + at / 2, at % 2);
-      }
-    };
-    const auto load = [&]<class Code>() {
-      for_each_value([&](uint32_t& code, int at, int side) {
-        if (row_of(at) < rows[side])
-          code =
-              load_global(reinterpret_cast<const Code*>(first[side] + int64_t{row_of(at)} * pitch));
-      });
-    };
-    if (last.type == DataType::FLOAT) {
-      load.template operator()<uint32_t>();
-    } else {
-      load.template operator()<uint16_t>();
-      for_each_value([&](uint32_t& code, int, int) {
-        code = is_half ? bits_of(value_of<DataType::HALF>(code)) : code << 16;
-      });
-    }
-    for_each_value([&](uint32_t code, int at, int side) {
-      pairs[at][side] = epilogue.with_last(pairs[at][side], float_of(code));
-    });
-  }
-}
-
-// row_of(index) is how far that pair lies below the spot. Branches cost more than arithmetic here,
-// so callers pass all that they have at once.
-template <int kBatch, size_t kCount, class RowOf>
-BLOCKSCALE_DEVICE void apply_epilogue(const Epilogue& epilogue, int rank, const Spot& spot,
-                                      const ColumnTerms& terms, std::array<SumPair, kCount>& pairs,
-                                      const RowOf& row_of) {
+// Branches cost more than arithmetic here, so callers pass all the sums that they have at once.
+template <size_t kCount>
+BLOCKSCALE_DEVICE void apply_terms_and_activate(const Epilogue& epilogue, const ColumnTerms& terms,
+                                                std::array<SumPair, kCount>& pairs) {
   const auto value = [](const View& view, uint32_t code) {
     return view.base == nullptr ? view.constant : wide_float(view.type, code);
   };
@@ -152,7 +105,56 @@ BLOCKSCALE_DEVICE void apply_epilogue(const Epilogue& epilogue, int rank, const 
     for (SumPair& pair : pairs) pair[side] = fmaf(pair[side], scale, bias);
   }
   activate(epilogue, pairs);
-  if (epilogue.last.is_present()) apply_last<kBatch>(epilogue, rank, spot, pairs, row_of);
+}
+
+// For any last operand. row_of(index) is how far that pair lies below the spot. It is compiled for
+// a few pairs only, and the others move up to their places.
+template <size_t kCount, class RowOf>
+BLOCKSCALE_DEVICE void apply_last(const Epilogue& epilogue, int rank, Spot spot,
+                                  std::array<SumPair, kCount>& pairs, const RowOf& row_of) {
+  constexpr int kFew = kCount == 8 || kCount >= 64 ? 8 : std::gcd(kCount, 4);
+  const View& last = epilogue.last;
+  if (!last.is_present()) return;
+  const int sides = last.base == nullptr ? 0 : min(spot.count, epilogue.is_gated() ? 1 : 2);
+#pragma unroll 1
+  for (int done = 0; done < int{kCount}; done += kFew) {
+    const auto pitch = unhoisted(static_cast<int>(row_bytes_of(last, rank)));
+    std::array<std::array<uint32_t, 2>, kFew> codes;
+    codes.fill({bits_of(last.constant), bits_of(last.constant)});
+    const auto load = [&]<class Code>() {
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const uint8_t* first = operand_at(last, rank, spot.batch, unhoisted(spot.columns[side])) +
+                               int64_t{spot.row} * pitch;
+#pragma unroll
+        for (int at = 0; at < kFew; ++at) {
+          if (side < sides && row_of(at) < spot.rows)
+            codes[at][side] =
+                load_global(reinterpret_cast<const Code*>(first + int64_t{row_of(at)} * pitch));
+        }
+      }
+    };
+    last.type == DataType::FLOAT ? load.template operator()<uint32_t>()
+                                 : load.template operator()<uint16_t>();
+    const std::array<SumPair, kCount> old = pairs;
+#pragma unroll
+    for (int at = 0; at < int{kCount}; ++at) pairs[at] = old[(at + kFew) % kCount];
+#pragma unroll
+    for (int at = 0; at < 2 * kFew; ++at) {
+      float& result = pairs[kCount - kFew + at / 2][at % 2];
+      result = epilogue.with_last(result, wide_float(last.type, codes[at / 2][at % 2]));
+    }
+    spot.row += row_of(kFew);
+    spot.rows -= row_of(kFew);
+  }
+}
+
+// A word of the last operand, to two results.
+BLOCKSCALE_DEVICE void add_last_word(const Epilogue& epilogue, uint32_t word, float& first,
+                                     float& second) {
+  const bool is_half = epilogue.last.type == DataType::HALF;
+  first += is_half ? value_of<DataType::HALF>(word) : float_of(word << 16);
+  second += is_half ? value_of<DataType::HALF>(word >> 16) : float_of(word & 0xffff0000U);
 }
 
 // The tensor cores leave two of every 8 rows with a thread, in fours: two rows of each column.

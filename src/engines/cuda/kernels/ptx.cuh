@@ -274,6 +274,12 @@ BLOCKSCALE_DEVICE Item load_global(const Item* at) {
   return *at;
 }
 
+// The warp has 8 x 8 numbers of 16 bits, a row in every four lanes.
+BLOCKSCALE_DEVICE uint32_t transposed_square(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 BLOCKSCALE_DEVICE void prefetch(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
 }
