@@ -32,6 +32,7 @@ struct Job {
   View scale;
   View global;  // Constant along a row.
   ScaleRule rule = ScaleRule::RCEIL;
+  bool writes_codes = false;
   bool has_aligned_values = false;  // Else they move one by one, with any strides.
   bool has_whole_quads = false;     // Codes lie in aligned runs of 64.
   // The scales' blocks as powers of two, in rows and in runs.

@@ -60,8 +60,8 @@ bool lay_out_threads(Job& job, Direction direction, PatchSize size) {
     major = ceil_div(rows, job.threads.y);
   } else {
     // Each access of a warp fills whole sectors, on both sides.
-    const bool is_fp6 = bit_width(job.codes.type) == 6;
-    const unsigned width = direction == kValuesAcross ? (is_fp6 ? 8 : 4) : 2;
+    const bool writes_fp6 = job.writes_codes && bit_width(job.codes.type) == 6;
+    const unsigned width = direction == kValuesAcross ? (writes_fp6 ? 8 : 4) : 2;
     const unsigned depth = runs > int64_t{width} && width < 8 ? 2 : 1;
     job.threads = {width, kPatchThreads / width / depth, depth};
     minor = ceil_div(rows, int64_t{size.pieces} * job.threads.y);
@@ -137,7 +137,7 @@ std::optional<Step> plan(const QuantizeProblem& p) {
   const bool is_nvfp4 = p.y.type == FP4_E2M1 && p.scale.type == FP8_E4M3 && p.block_size() == 16;
   if (!is_mx && !is_nvfp4) return std::nullopt;
   return plan_job(
-      {p.shape, p.x, p.y, p.scale, p.global, p.rule}, kQuantizeAlongPatch,
+      {p.shape, p.x, p.y, p.scale, p.global, p.rule, true}, kQuantizeAlongPatch,
       [&](Direction direction) { return quantize_kernel(p.y.type, p.scale.type, direction); });
 }
 

@@ -43,10 +43,13 @@ class Results {
 
   BLOCKSCALE_DEVICE void apply_late_globals(const float* factors) const {
     if (factors == nullptr) return;
-    for_each_token([&](int token, float& x, float& y) {
-      x *= factors[own_token() + token];
-      y *= factors[own_token() + token];
-    });
+    // Sums past the tile change too. If only some did, the compiler would copy and spill them.
+#pragma unroll
+    for (int at = 0; at < most_tokens(kFlavour) / 4; ++at) {
+      const float factor = factors[min(own_token() + AccumulatorRows()(at), tokens_ - 1)];
+      sums_[at / 2 * 4 + at % 2] *= factor;
+      sums_[at / 2 * 4 + 2 + at % 2] *= factor;
+    }
   }
 
   // Into shared memory, as rows of tokens. `first` is the place of the thread's first weight.
