@@ -9,6 +9,9 @@ add_library(blockscale_objects OBJECT
   engines/cpu/epilogue.cpp
   engines/cpu/kernels.cpp
   engines/cpu/matmul.cpp
+  engines/cpu/panel_product.cpp
+  engines/cpu/route.cpp
+  engines/cpu/tile_sums.cpp
   engines/cpu/tiling.cpp
   engines/cuda/fold/schedule.cpp
   engines/cuda/fused/tiling.cpp

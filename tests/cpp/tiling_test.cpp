@@ -2,28 +2,39 @@
 
 #include <gtest/gtest.h>
 
-#include "engines/cpu/kernels.hpp"
-
 namespace blockscale::cpu {
 namespace {
 
 TEST(Tiling, FitsTheKernelsAndKeepsThreadsBusy) {
-  for (const int threads : {1, 2, 3, 16, 64}) {
-    for (const int64_t m : {1, 17, 128, 1000, 5000}) {
-      const int64_t n = 4100;
-      const Tiling tiling = choose_tiling(1, m, n, 4096, threads);
-      EXPECT_EQ(tiling.columns % kColumnStep, 0);
-      EXPECT_LE(tiling.columns, kSpanLength);
-      EXPECT_GE(ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns) * 9, threads * 8);
-      EXPECT_EQ(tiling.words, choose_tiling(1, m, n, 4096, 1).words);
+  for (const Kernels& kernels : available_kernels()) {
+    for (const bool is_turned : {false, true}) {
+      const Tiling largest = largest_tile({.kernel = &kernels.fp32, .is_turned = is_turned}, 1 << 20);
+      for (const int threads : {1, 2, 3, 16, 64}) {
+        for (const int64_t m : {1, 17, 128, 1000, 5000}) {
+          const int64_t n = 4100;
+          const Tiling tiling = choose_tiling(largest, 1, m, n, 16384, threads);
+          EXPECT_EQ(tiling.columns % kColumnStep, 0);
+          EXPECT_LE(is_turned ? tiling.rows : tiling.columns, kSpanLength);
+          EXPECT_GE(ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns) * 9, threads * 8);
+        }
+      }
     }
   }
 }
 
 TEST(Tiling, ATinyProblemIsOneTask) {
-  const Tiling tiling = choose_tiling(1, 40, 40, 64, 16);
+  const Tiling tiling = choose_tiling({512, 512}, 1, 40, 40, 64, 16);
   EXPECT_GE(tiling.rows, 40);
   EXPECT_GE(tiling.columns, 40);
+}
+
+TEST(Tiling, PanelsHoldWholeStripsAndFitTheCache) {
+  const Microkernel& kernel = available_kernels().front().fp32;
+  for (const int rows : {1, 16, 100, 256}) {
+    const int64_t depth = panel_depth(kernel, rows, 512 << 10);
+    EXPECT_EQ(depth % kernel.strip_depth, 0);
+    EXPECT_LE(depth * rows * 4, 512 << 10);
+  }
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ except ImportError:
 CPU_FLAGS = {
     "amx": "amx_bf16",
     "avx512_bf16": "avx512_bf16",
+    "avx512_vnni": "avx512_vnni",
     "avx512": "avx512bw",
     "avx2": "avx2",
     "portable": "",

@@ -32,46 +32,59 @@ __attribute__((target("amx-tile"))) void configure_tiles() {
     asm volatile("ldtilecfg %0" : : "m"(kWanted));
 }
 
-// Registers 0 to 3 hold the sums, 4 and 5 the halves of a, 6 and 7 those of b.
-__attribute__((target("amx-tile,amx-bf16"))) void multiply(int rows, int words, const Word* a,
-                                                           int64_t a_pitch, const Word* b, float* c,
-                                                           int64_t c_pitch, bool accumulate) {
-  constexpr int64_t kPanelBytes = sizeof(Word) * 2 * kSide;
-  const int64_t a_bytes = a_pitch * 4;
-  const int64_t c_bytes = c_pitch * 4;
-  float* lower = c + kSide * c_pitch;
-  configure_tiles();
-  if (accumulate) {
+// Registers 0 to 3 hold the sums, 4 and 5 the halves of the strip, 6 and 7 those of the panel.
+template <bool kIsTall, bool kIsWide>
+__attribute__((target("amx-tile,amx-bf16"))) void multiply_panel(const Products& p,
+                                                                 const Word* panel, float* c) {
+  constexpr int64_t kStripBytes = 4 * kStripPitch;
+  const int64_t width = p.width;
+  const int64_t c_bytes = 4 * p.sums_pitch;
+  float* lower = c + kSide * p.sums_pitch;
+  if (p.accumulates) {
     _tile_loadd(0, c, c_bytes);
-    _tile_loadd(1, c + kSide, c_bytes);
-    _tile_loadd(2, lower, c_bytes);
-    _tile_loadd(3, lower + kSide, c_bytes);
+    if (kIsWide) _tile_loadd(1, c + kSide, c_bytes);
+    if (kIsTall) _tile_loadd(2, lower, c_bytes);
+    if (kIsTall && kIsWide) _tile_loadd(3, lower + kSide, c_bytes);
   } else {
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
   }
-  for (int k = 0; k < words; k += kSide, a += kSide, b += int64_t{2} * kSide * kSide) {
-    _tile_loadd(4, a, a_bytes);
-    _tile_stream_loadd(6, b, kPanelBytes);
+  const Word* end = p.strip + p.words;
+  for (const Word* strip = p.strip; strip != end; strip += kSide, panel += kSide * width) {
+    _tile_loadd(4, strip, kStripBytes);
+    _tile_stream_loadd(6, panel, 4 * width);
     _tile_dpbf16ps(0, 4, 6);
-    _tile_stream_loadd(7, b + kSide, kPanelBytes);
+    if (kIsTall) {
+      _tile_loadd(5, strip + kSide * kStripPitch, kStripBytes);
+      _tile_dpbf16ps(2, 5, 6);
+    }
+    if (!kIsWide) continue;
+    _tile_stream_loadd(7, panel + kSide, 4 * width);
     _tile_dpbf16ps(1, 4, 7);
-    if (rows <= kSide) continue;
-    _tile_loadd(5, a + kSide * a_pitch, a_bytes);
-    _tile_dpbf16ps(2, 5, 6);
-    _tile_dpbf16ps(3, 5, 7);
+    if (kIsTall) _tile_dpbf16ps(3, 5, 7);
   }
   _tile_stored(0, c, c_bytes);
-  _tile_stored(1, c + kSide, c_bytes);
-  _tile_stored(2, lower, c_bytes);
-  _tile_stored(3, lower + kSide, c_bytes);
+  if (kIsTall) _tile_stored(2, lower, c_bytes);
+  if (kIsWide) _tile_stored(1, c + kSide, c_bytes);
+  if (kIsTall && kIsWide) _tile_stored(3, lower + kSide, c_bytes);
+}
+
+void multiply(const Products& p) {
+  static constexpr std::array kVariants{multiply_panel<false, false>, multiply_panel<false, true>,
+                                        multiply_panel<true, false>, multiply_panel<true, true>};
+  configure_tiles();
+  const Word* panel = p.panels;
+  for (int column = 0; column < p.columns; column += p.width, panel += p.panel_size) {
+    kVariants[(p.rows > kSide ? 2 : 0) + (p.columns - column > kSide ? 1 : 0)](p, panel,
+                                                                              p.sums + column);
+  }
 }
 
 }  // namespace
 
-std::optional<Microkernel> amx_microkernel() {
+bool add_amx(Kernels& kernels) {
   constexpr unsigned kTileAndBf16 = (1U << 24) | (1U << 22);
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
@@ -80,13 +93,19 @@ std::optional<Microkernel> amx_microkernel() {
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
   if ((features & kTileAndBf16) != kTileAndBf16 ||
       syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0)
-    return std::nullopt;
-  return Microkernel{2, 2 * kSide, 2 * kSide, kSide, multiply};
+    return false;
+  Microkernel& kernel = kernels.bf16;
+  kernel.rows = 2 * kSide;
+  kernel.strip_depth = 512;
+  kernel.word_step = kSide;
+  kernel.multiply = multiply;
+  // BF16 tiles hold the integers too, and are faster than vectors that stop for each block's scale.
+  kernel.stream_rows = kernels.integer.stream_rows = 4;
+  kernels.integer.multiply = nullptr;
+  return true;
 }
 
 }  // namespace blockscale::cpu
 #else
-std::optional<blockscale::cpu::Microkernel> blockscale::cpu::amx_microkernel() {
-  return std::nullopt;
-}
+bool blockscale::cpu::add_amx(Kernels&) { return false; }
 #endif

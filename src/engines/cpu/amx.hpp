@@ -1,12 +1,10 @@
 #pragma once
 
-#include <optional>
-
 #include "engines/cpu/kernels.hpp"
 
 namespace blockscale::cpu {
 
-// The BF16 microkernel on Intel's tile registers, if the processor has them and Linux grants them.
-std::optional<Microkernel> amx_microkernel();
+// Moves the products of AVX-512's kernels to AMX. False if the processor or the system lacks it.
+bool add_amx(Kernels& kernels);
 
 }  // namespace blockscale::cpu

@@ -8,13 +8,14 @@
 #include "base/failure.hpp"
 #include "engines/cpu/elementwise.hpp"
 #include "engines/cpu/matmul.hpp"
+#include "engines/cpu/route.hpp"
 
 namespace blockscale::cpu {
 namespace {
 
 // The best instruction set that BLOCKSCALE_CPU_ISA allows.
 const Kernels& choose_kernels() {
-  const std::vector<std::string_view> best_first{"amx", "avx512_bf16", "avx512", "avx2",
+  const std::vector<std::string_view> best_first{"amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2",
                                                  "portable"};
   const char* setting = std::getenv("BLOCKSCALE_CPU_ISA");
   if (setting == nullptr || *setting == '\0') return available_kernels().front();
@@ -37,7 +38,7 @@ Answer plan(const Problem& problem, const Device& device) {
   std::string route(kernels.name);
   const auto* matmul = std::get_if<MatmulProblem>(&problem);
   if (matmul != nullptr) {
-    route += can_use_bf16(*matmul, kernels) ? ", packed as bf16" : ", packed as fp32";
+    route += ", " + describe(choose_route(*matmul, kernels, matmul->m()));
   }
   Step step = std::visit(
       [&](const auto& each) {

@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <functional>
 #include <vector>
 
 #include "engines/cpu/amx.hpp"
+#include "engines/cpu/decodable.hpp"
 #include "format/scale_rules.hpp"
 #include "problem/widening.hpp"
 
@@ -17,7 +19,7 @@
 #include <hwy/highway.h>
 // clang-format on
 
-#define BLOCKSCALE_UNROLL _Pragma("GCC unroll 16")
+#define BLOCKSCALE_UNROLL _Pragma("GCC unroll 32")
 
 HWY_BEFORE_NAMESPACE();
 namespace blockscale::cpu::HWY_NAMESPACE {
@@ -25,30 +27,73 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+#undef BLOCKSCALE_HAS_INTEGER_DOTS
+#define BLOCKSCALE_HAS_INTEGER_DOTS (HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2)
+
 // clang-format off
+#include "engines/cpu/vectors_inl.hpp"
 #include "engines/cpu/lines_inl.hpp"
+#include "engines/cpu/transpose_inl.hpp"
 #include "engines/cpu/elementwise_inl.hpp"
 #include "engines/cpu/pack_inl.hpp"
 #include "engines/cpu/microkernel_inl.hpp"
+#if HWY_TARGET != HWY_SCALAR
+#include "engines/cpu/decode_inl.hpp"
+#include "engines/cpu/stream_inl.hpp"
+#endif
+#if BLOCKSCALE_HAS_INTEGER_DOTS
+#include "engines/cpu/integer_inl.hpp"
+#endif
 // clang-format on
 
-Kernels make_kernels(std::string_view name, [[maybe_unused]] bool has_bf16) {
-  Kernels kernels{name,
-                  load_line,
-                  store_line,
-                  apply_epilogue,
-                  quantize_values,
-                  dequantize,
-                  quantize,
-                  pointwise,
-                  largest_finite,
-                  pack_along_k,
-                  pack_across_k,
-                  transpose,
-                  {1, kRows, kVectors * kLanes, 1, multiply<Fp32MultiplyAdd>},
-                  {}};
+template <class MultiplyAdd>
+Microkernel float_kernel() {
+  constexpr Packing kPacking = MultiplyAdd::kPacking;
+  Microkernel kernel{kPacking, kPacking, kTileRows, kLanes,
+                     kPacking == Packing::kPairs ? 2 * kStripWords : kStripWords};
+  kernel.multiply = multiply<FloatTile<MultiplyAdd>>;
+#if HWY_TARGET != HWY_SCALAR
+  kernel.stream_rows = kStreamRows;
+  kernel.stream = stream_floats<MultiplyAdd>;
+#endif
+  return kernel;
+}
+
+#if HWY_TARGET != HWY_SCALAR
+void decode_any(const PackJob& job, Word* words, int64_t pitch) {
+  using enum Packing;
+#if BLOCKSCALE_HAS_INTEGER_DOTS
+  if (job.packing == kOffsetIntegers) return pack_integers<Fp4, kOffsetIntegers>(job, words, pitch);
+  if (job.packing == kIntegers) {
+    return job.operand.data.type == Fp4::kType
+               ? pack_integers<Fp4, kIntegers>(job, words, pitch)
+               : pack_integers<BlockFormat<DataType::MXINT8>, kIntegers>(job, words, pitch);
+  }
+#endif
+  visit_format(job.operand, [&]<class Format>(Format) {
+    if constexpr (HWY_TARGET == HWY_AVX3) {
+      if (job.packing == kPairs) return decode_rows<Format, kPairs>(job, words, pitch);
+    }
+    decode_rows<Format, kFloats>(job, words, pitch);
+  });
+}
+#endif
+
+Kernels make_kernels(std::string_view name, [[maybe_unused]] bool has_vnni = false,
+                     [[maybe_unused]] bool has_bf16 = false) {
+  Kernels kernels{name, load_line, store_line, apply_epilogue, quantize_values, dequantize, quantize,
+                  pointwise, largest_finite, pack_along_k, pack_across_k, transpose};
+  kernels.fp32 = float_kernel<Fp32MultiplyAdd>();
+#if HWY_TARGET != HWY_SCALAR
+  kernels.has_tame_scales = has_tame_scales;
+  kernels.decode = decode_any;
+#endif
+#if BLOCKSCALE_HAS_INTEGER_DOTS
+  kernels.integer = kIntegerKernel<PairedDot>;
+#endif
 #if HWY_TARGET == HWY_AVX3
-  if (has_bf16) kernels.bf16 = {2, kRows, kVectors * kLanes, 1, multiply<Bf16MultiplyAdd>};
+  if (has_vnni) kernels.integer = kIntegerKernel<VnniDot>;
+  if (has_bf16) kernels.bf16 = float_kernel<Bf16MultiplyAdd>();
 #endif
   return kernels;
 }
@@ -66,24 +111,25 @@ std::span<const Kernels> available_kernels() {
     std::vector<Kernels> found;
 #if HWY_ARCH_X86
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                          __builtin_cpu_supports("bmi2");
+                          __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("f16c");
 #if HWY_TARGETS & HWY_AVX3
     if (has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw")) {
-      if (const std::optional<Microkernel> tiles = amx_microkernel()) {
-        found.push_back(N_AVX3::make_kernels("amx", false));
-        found.back().bf16 = *tiles;
+      const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+      if (has_vnni && __builtin_cpu_supports("avx512bf16")) {
+        Kernels with_tiles = N_AVX3::make_kernels("amx", true, true);
+        if (add_amx(with_tiles)) found.push_back(with_tiles);
+        found.push_back(N_AVX3::make_kernels("avx512_bf16", true, true));
       }
-      if (__builtin_cpu_supports("avx512bf16"))
-        found.push_back(N_AVX3::make_kernels("avx512_bf16", true));
-      found.push_back(N_AVX3::make_kernels("avx512", false));
+      if (has_vnni) found.push_back(N_AVX3::make_kernels("avx512_vnni", true));
+      found.push_back(N_AVX3::make_kernels("avx512"));
     }
 #endif
 #if HWY_TARGETS & HWY_AVX2
-    if (has_avx2) found.push_back(N_AVX2::make_kernels("avx2", false));
+    if (has_avx2) found.push_back(N_AVX2::make_kernels("avx2"));
 #endif
 #endif
-    found.push_back(HWY_STATIC_DISPATCH(make_kernels)("portable", false));
+    found.push_back(HWY_STATIC_DISPATCH(make_kernels)("portable"));
     return found;
   }();
   return available;

@@ -1,5 +1,5 @@
 // The inner loops of the cpu engine, compiled once for each instruction set. Everything that calls
-// them (tiling, threads) is written once and knows nothing of vectors.
+// them (routes, tiling, threads) is written once and knows nothing of vectors.
 #pragma once
 
 #include <cstdint>
@@ -21,29 +21,84 @@ struct Span {
   int64_t count;
 };
 
-// Matmul operands are packed into 32-bit words: one FP32, or the BF16 of two neighbours along K.
+// Matmul operands are packed into 32-bit words.
 using Word = uint32_t;
 
-struct Microkernel {
-  int values_per_word = 0;  // 0 where the instruction set has no such kernel.
-  int rows = 0;
-  int columns = 0;
-  int word_step = 1;  // `words` is a multiple of this.
-  // c[rows][columns] = or += a[rows][words] * b[words][columns], for up to `rows` rows.
-  // a and c have room for all of them, whatever the count.
-  void (*multiply)(int rows, int words, const Word* a, int64_t a_pitch, const Word* b, float* c,
-                   int64_t c_pitch, bool accumulate) = nullptr;
+// Decoders take this many values at a time: an MX block, or two of NVFP4's.
+constexpr int kBlock = 32;
+// As integers, a block is 8 words of bytes (its even elements, then the odd ones), its scale, and
+// a word that cancels the other operand's offset.
+constexpr int kIntegerBlockWords = 10;
+
+enum class Packing : uint8_t {
+  kFloats,
+  kPairs,           // The BF16 of two neighbours along K.
+  kOffsetIntegers,  // FP4, doubled and made positive.
+  kIntegers,
 };
 
-// A block of an operand: `rows` rows from `first_row`, and `depth` values of K from `first_k`.
+constexpr int words_for(Packing packing, int depth) {
+  if (packing == Packing::kFloats) return depth;
+  return packing == Packing::kPairs ? (depth + 1) / 2 : depth / kBlock * kIntegerBlockWords;
+}
+
+// A part of an operand: `rows` rows from `first_row`, and `depth` values of K from `first_k`.
 struct PackJob {
   OperandMatrix operand;
   int64_t first_row;
   int rows;
   int64_t first_k;
-  int depth;
-  int values_per_word;
+  int64_t depth;
+  Packing packing;
   float smallest;  // Values below this are unfit; see checked_product().
+};
+
+// One operand reaches a microkernel as a strip of rows, which stays in the first cache. The other
+// is turned into panels, in which each word of K has `width` rows side by side.
+constexpr int kStripWords = 512;
+constexpr int64_t kStripPitch = kStripWords + 16;  // So that rows fall into different cache sets.
+
+// sums[rows][columns] = or += strip[rows][words] * panels[columns / width][words][width]. All three
+// have room for the microkernel's whole height and width.
+struct Products {
+  int rows;
+  int columns;
+  int words;
+  const Word* strip;
+  const Word* panels;
+  int width;  // One or two vectors.
+  int64_t panel_size;
+  float* sums;
+  int64_t sums_pitch;
+  bool accumulates;
+};
+
+// A few packed rows times many that are decoded in registers, and so read only once.
+struct Stream {
+  PackJob decoded;
+  int rows;
+  const Word* packed;
+  int64_t pitch;
+  Word* room;  // For kMostStreamRows rows of floats, with the depth rounded up to 4 blocks.
+  float* sums;
+  int64_t packed_step;  // In the sums, from one row to the next.
+  int64_t decoded_step;
+  bool accumulates;
+};
+constexpr int kMostStreamRows = 8;
+
+struct Microkernel {
+  Packing strip_packing = Packing::kFloats;
+  Packing panel_packing = Packing::kFloats;
+  int rows = 0;
+  int lanes = 0;
+  int strip_depth = 0;  // It fills at most kStripWords.
+  int word_step = 1;    // `words` is a multiple of this.
+  int stream_rows = 0;  // The most for which a stream is the faster.
+  // Each may be null.
+  void (*multiply)(const Products& products) = nullptr;
+  void (*stream)(const Stream& stream) = nullptr;
+  void (*finish_panel)(Word* panel, int words, int width) = nullptr;
 };
 
 struct Kernels {
@@ -63,16 +118,21 @@ struct Kernels {
   void (*pointwise)(const PointwiseProblem& problem, const Span& span);
   uint32_t (*largest_finite)(const GlobalScaleProblem& problem, const Span& span);
 
-  // Both return whether every value was fit. The first writes words[row][k], the second
-  // words[k][row].
+  // For any operand, as floats or pairs. Both return whether every value was fit. The first writes
+  // words[row][k], and the second words[k][row], for up to kSpanLength rows.
   bool (*pack_along_k)(const PackJob& job, Word* words, int64_t pitch);
   bool (*pack_across_k)(const PackJob& job, Word* words, int64_t pitch);
-  // Works in 4 x 4 squares, so both matrices need room for extents rounded up to 4.
+  // Both matrices need room for extents rounded up to 16.
   void (*transpose)(const Word* from, int64_t from_pitch, Word* to, int64_t to_pitch, int rows,
                     int columns);
+  // For operands that pass can_decode(); null without vectors. The second writes words[row][k] and
+  // leaves global scales out. It and streams need the first to be true.
+  bool (*has_tame_scales)(const PackJob& job);
+  void (*decode)(const PackJob& job, Word* words, int64_t pitch);
 
   Microkernel fp32;
   Microkernel bf16;
+  Microkernel integer;
 };
 
 // The instruction sets that this build and this machine have, best first.

@@ -1,67 +1,73 @@
 // The register tile of matmul, over any multiply-add of words. Part of kernels.cpp.
 
-using Tag = hn::ScalableTag<float>;
-using Vector = hn::Vec<Tag>;
-
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
-constexpr int kVectors = kLanes == 1 ? 4 : 2;
+constexpr int kMostVectors = 2;
 // The sums fill three quarters of the vector registers.
-constexpr int kRows = (HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 24 : 12) / kVectors;
+constexpr int kTileRows = kRegisters * 3 / 4 / kMostVectors;
 
-struct Fp32MultiplyAdd {
-  static HWY_INLINE Vector apply(Vector a, Vector b, Vector sum) { return hn::MulAdd(a, b, sum); }
-};
+template <int kRows, int kVectors>
+using RegisterTile = std::array<std::array<Vector, kVectors>, kRows>;
 
-#if HWY_TARGET == HWY_AVX3
-// Assembly, since the intrinsic would need a second target for this one instruction.
-struct Bf16MultiplyAdd {
-  static HWY_INLINE Vector apply(Vector a, Vector b, Vector sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-    return sum;
-  }
-};
-#endif
-
-template <class MultiplyAdd, int kTileRows>
-HWY_NOINLINE void multiply_tile(int words, const Word* a, int64_t a_pitch, const Word* b, float* c,
-                                int64_t c_pitch, bool accumulate) {
-  const Tag d;
-  const hn::RebindToUnsigned<Tag> bits;
-  std::array<std::array<Vector, kVectors>, kTileRows> sums;
-  BLOCKSCALE_UNROLL for (int row = 0; row < kTileRows; ++row) {
-    BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) {
-      sums[row][at] = hn::Zero(d);
-      __builtin_prefetch(c + row * c_pitch + at * kLanes, 1);
-    }
-  }
-  for (int k = 0; k < words; ++k, b += kVectors * kLanes) {
-    std::array<Vector, kVectors> columns;
-    BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) {
-      columns[at] = hn::BitCast(d, hn::LoadU(bits, b + at * kLanes));
-    }
-    BLOCKSCALE_UNROLL for (int row = 0; row < kTileRows; ++row) {
-      const Vector value = hn::BitCast(d, hn::Set(bits, a[row * a_pitch + k]));
-      BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) {
-        sums[row][at] = MultiplyAdd::apply(value, columns[at], sums[row][at]);
-      }
-    }
-  }
-  BLOCKSCALE_UNROLL for (int row = 0; row < kTileRows; ++row) {
-    BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) {
-      float* out = c + row * c_pitch + at * kLanes;
-      hn::StoreU(accumulate ? hn::Add(sums[row][at], hn::LoadU(d, out)) : sums[row][at], d, out);
-    }
+template <int kRows, int kVectors, class Visit>
+HWY_INLINE void for_each_register(const Visit& visit) {
+  BLOCKSCALE_UNROLL for (int row = 0; row < kRows; ++row) {
+    BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) visit(row, at);
   }
 }
 
-template <class MultiplyAdd, int kMostRows = kRows>
-void multiply(int rows, int words, const Word* a, int64_t a_pitch, const Word* b, float* c,
-              int64_t c_pitch, bool accumulate) {
-  if constexpr (kMostRows > 1) {
-    if (rows < kMostRows) {
-      multiply<MultiplyAdd, kMostRows - 1>(rows, words, a, a_pitch, b, c, c_pitch, accumulate);
-      return;
-    }
+// One word of K.
+template <class MultiplyAdd, int kRows, int kVectors>
+HWY_INLINE void add_products(RegisterTile<kRows, kVectors>& sums, const Word* strip,
+                             const Word* panel) {
+  std::array<Vector, kVectors> columns;
+  BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) columns[at] = load_words(panel + at * kLanes);
+  BLOCKSCALE_UNROLL for (int row = 0; row < kRows; ++row) {
+    const Vector value = broadcast(strip[row * kStripPitch]);
+    BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at)
+      sums[row][at] = MultiplyAdd::apply(value, columns[at], sums[row][at]);
   }
-  multiply_tile<MultiplyAdd, kMostRows>(words, a, a_pitch, b, c, c_pitch, accumulate);
+}
+
+template <int kRows, int kVectors>
+HWY_INLINE void start_tile(const Products& p, RegisterTile<kRows, kVectors>& sums, const float* c) {
+  for_each_register<kRows, kVectors>([&](int row, int at) {
+    sums[row][at] = hn::Zero(Tag());
+    __builtin_prefetch(c + row * p.sums_pitch + at * kLanes, 1);
+  });
+}
+
+template <int kRows, int kVectors>
+HWY_INLINE void store_tile(const Products& p, const RegisterTile<kRows, kVectors>& sums, float* c) {
+  const int64_t pitch = p.sums_pitch;
+  const bool accumulates = p.accumulates;
+  for_each_register<kRows, kVectors>([&](int row, int at) {
+    float* out = c + row * pitch + at * kLanes;
+    hn::StoreU(accumulates ? hn::Add(sums[row][at], hn::LoadU(Tag(), out)) : sums[row][at], Tag(), out);
+  });
+}
+
+template <class MultiplyAdd>
+struct FloatTile {
+  template <int kRows, int kVectors>
+  static HWY_NOINLINE void multiply(const Products& p, const Word* panel, float* c) {
+    RegisterTile<kRows, kVectors> sums;
+    start_tile<kRows, kVectors>(p, sums, c);
+    const int64_t width = p.width;
+    const Word* end = p.strip + p.words;
+#pragma GCC unroll 2
+    for (const Word* strip = p.strip; strip != end; ++strip, panel += width)
+      add_products<MultiplyAdd, kRows, kVectors>(sums, strip, panel);
+    store_tile<kRows, kVectors>(p, sums, c);
+  }
+};
+
+template <class Tile>
+void multiply(const Products& p) {
+  const Word* panel = p.panels;
+  for (int column = 0; column < p.columns; column += p.width, panel += p.panel_size) {
+    // Heights go in steps of two, and the strip has room for that.
+    with_count<kTileRows / 2>((p.rows + 1) / 2, [&]<int kPairs>() {
+      p.columns - column > kLanes ? Tile::template multiply<2 * kPairs, 2>(p, panel, p.sums + column)
+                                  : Tile::template multiply<2 * kPairs, 1>(p, panel, p.sums + column);
+    });
+  }
 }

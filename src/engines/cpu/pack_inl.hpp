@@ -17,8 +17,8 @@ class RunWidener {
       : matrix_(matrix),
         smallest_(job.smallest),
         splits_global_(job.operand.global.across.stride == 0),
-        // FP32 kernels take a plain operand as it is.
-        scales_data_(matrix.scale.type != DataType::NOT_SET || job.values_per_word > 1) {}
+        // FP32 kernels take a plain operand as it is, unless a later factor is large.
+        scales_data_(matrix.scale.type != DataType::NOT_SET || job.packing == Packing::kPairs || job.smallest > 0x1p-126F) {}
 
   bool all_fit() const { return unfit_ == 0; }
 
@@ -74,15 +74,38 @@ HWY_INLINE Word bf16_pair(float low, float high) {
   return (bits_of(low) >> 16) | (bits_of(high) & 0xffff0000U);
 }
 
+// Contiguous BF16 is in pairs already.
+bool copy_pairs(const PackJob& job, Word* words, int64_t pitch) {
+  const int64_t depth = job.depth;
+  uint16_t least = 0xffff;  // Zero wraps round to the largest.
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const Line line = job.operand.data.row(job.first_row + row);
+    const uint8_t* HWY_RESTRICT from = line.base + 2 * line.offset(job.first_k);
+    auto* HWY_RESTRICT to = reinterpret_cast<uint8_t*>(words + row * pitch);
+    for (int64_t at = 0; at < 2 * depth; at += 64) prefetch_to_l2(from + at, 2 * job.rows * job.operand.data.down.stride);
+    if (depth % 2 != 0) store_word<uint16_t>(to + 2 * depth, 0);
+    for (int64_t at = 0; at < depth; ++at) {
+      const auto code = load_word<uint16_t>(from + 2 * at);
+      store_word(to + 2 * at, code);
+      least = std::min(least, static_cast<uint16_t>(2 * code - 1));
+    }
+  }
+  return least >= 2 * (bits_of(job.smallest) >> 16) - 1;
+}
+
 bool pack_along_k(const PackJob& job, Word* words, int64_t pitch) {
+  const auto& [data, scale, global] = job.operand;
+  if (job.packing == Packing::kPairs && data.type == DataType::BFLOAT16 && data.base != nullptr &&
+      data.across.stride == 1 && scale.type == DataType::NOT_SET && global.type == DataType::NOT_SET)
+    return copy_pairs(job, words, pitch);
   RunWidener widener(job, job.operand);
   HWY_ALIGN std::array<float, kSpanLength + 1> values;
   for (int row = 0; row < job.rows; ++row) {
     for (int k = 0; k < job.depth; k += kSpanLength) {
-      const int count = std::min(kSpanLength, job.depth - k);
+      const int count = static_cast<int>(std::min<int64_t>(kSpanLength, job.depth - k));
       widener.widen(job.first_row + row, job.first_k + k, count, values.data());
-      Word* HWY_RESTRICT out = words + row * pitch + k / job.values_per_word;
-      if (job.values_per_word == 1) {
+      Word* HWY_RESTRICT out = words + row * pitch + words_for(job.packing, k);
+      if (job.packing == Packing::kFloats) {
         for (int i = 0; i < count; ++i) out[i] = bits_of(values[i]);
       } else {
         values[count] = 0;
@@ -100,10 +123,10 @@ bool pack_across_k(const PackJob& job, Word* words, int64_t pitch) {
   HWY_ALIGN Floats low;
   HWY_ALIGN Floats high;
   const int rows = job.rows;
-  for (int k = 0; k < job.depth; k += job.values_per_word) {
-    Word* HWY_RESTRICT out = words + k / job.values_per_word * pitch;
+  for (int k = 0; k < job.depth; k += job.packing == Packing::kPairs ? 2 : 1) {
+    Word* HWY_RESTRICT out = words + words_for(job.packing, k) * pitch;
     widener.widen(job.first_k + k, job.first_row, rows, low.data());
-    if (job.values_per_word == 1) {
+    if (job.packing == Packing::kFloats) {
       for (int i = 0; i < rows; ++i) out[i] = bits_of(low[i]);
       continue;
     }
@@ -117,35 +140,3 @@ bool pack_across_k(const PackJob& job, Word* words, int64_t pitch) {
   return widener.all_fit();
 }
 
-HWY_INLINE void transpose_square(const Word* from, int64_t from_pitch, Word* to, int64_t to_pitch) {
-#if HWY_TARGET == HWY_SCALAR
-  for (int row = 0; row < 4; ++row) {
-    for (int column = 0; column < 4; ++column)
-      to[column * to_pitch + row] = from[row * from_pitch + column];
-  }
-#else
-  const hn::Full128<Word> d;
-  const auto row = [&](int at) { return hn::LoadU(d, from + at * from_pitch); };
-  const auto low02 = hn::InterleaveLower(d, row(0), row(2));
-  const auto low13 = hn::InterleaveLower(d, row(1), row(3));
-  const auto high02 = hn::InterleaveUpper(d, row(0), row(2));
-  const auto high13 = hn::InterleaveUpper(d, row(1), row(3));
-  hn::StoreU(hn::InterleaveLower(d, low02, low13), d, to);
-  hn::StoreU(hn::InterleaveUpper(d, low02, low13), d, to + to_pitch);
-  hn::StoreU(hn::InterleaveLower(d, high02, high13), d, to + 2 * to_pitch);
-  hn::StoreU(hn::InterleaveUpper(d, high02, high13), d, to + 3 * to_pitch);
-#endif
-}
-
-void transpose(const Word* from, int64_t from_pitch, Word* to, int64_t to_pitch, int rows,
-               int columns) {
-  constexpr int kStrip = 16;  // One cache line of each row.
-  for (int strip = 0; strip < columns; strip += kStrip) {
-    for (int row = 0; row < rows; row += 4) {
-      for (int column = strip; column < std::min(columns, strip + kStrip); column += 4) {
-        transpose_square(from + row * from_pitch + column, from_pitch, to + column * to_pitch + row,
-                         to_pitch);
-      }
-    }
-  }
-}

@@ -1,44 +1,65 @@
 #include "engines/cpu/tiling.hpp"
 
-#include <algorithm>
+#include <unistd.h>
 
-#include "engines/cpu/kernels.hpp"
+#include <algorithm>
+#include <cstdlib>
 
 namespace blockscale::cpu {
 namespace {
 
-// Each task packs its own operands, so tiles are large to keep that cheap next to the products.
-constexpr int64_t kMaxRows = 1024;
-// The packed block of b stays in a 1 MiB L2 cache, beside a's rows and c's.
-constexpr int64_t kBlockWords = int64_t{128} * 1024;
-constexpr int64_t kMaxWords = 1024;
+// Each task packs its own panels, so tiles are long to keep that cheap next to the products.
+constexpr int64_t kMostSums = int64_t{256} * 1024;
+constexpr int kMostStripRows = 2048;
 // Below this many multiply-adds a task is not worth a thread.
-constexpr double kSmallestTask = 1 << 19;
+constexpr double kSmallestTask = 1 << 20;
+
+int64_t strip_row_bytes(const Microkernel& kernel) {
+  return int64_t{sizeof(Word)} * words_for(kernel.panel_packing, kernel.strip_depth);
+}
 
 }  // namespace
 
-Tiling choose_tiling(int64_t batches, int64_t m, int64_t n, int64_t k, int threads) {
-  // With few rows the time goes into reading b, which is fastest in long runs of few columns.
-  const int64_t widest = std::min<int64_t>(round_up(8 * m, kColumnStep), kSpanLength);
-  int64_t down = ceil_div(m, kMaxRows);
-  int64_t across = ceil_div(n, widest);
-  const auto rows = [&] { return ceil_div(m, down); };
+int64_t panel_bytes() {
+  if (getenv("X_PB")) return atoi(getenv("X_PB")) << 10;
+  static const int64_t cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  return std::clamp<int64_t>(cache / 2, 256 << 10, 1 << 20);
+}
+
+Tiling largest_tile(const Route& route, int64_t panel_bytes) {
+  auto panel_rows = static_cast<int>(std::clamp<int64_t>(
+      panel_bytes / strip_row_bytes(*route.kernel) / kColumnStep * kColumnStep, kColumnStep,
+      kSpanLength));
+  if (getenv("X_P")) panel_rows = atoi(getenv("X_P"));
+  auto strip_rows = static_cast<int>(
+      std::min<int64_t>(kMostSums / panel_rows / kColumnStep * kColumnStep, kMostStripRows));
+  if (getenv("X_R")) strip_rows = atoi(getenv("X_R"));
+  return route.is_turned ? Tiling{panel_rows, strip_rows} : Tiling{strip_rows, panel_rows};
+}
+
+Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int64_t k, int threads) {
+  int64_t down = ceil_div(m, largest.rows);
+  int64_t across = ceil_div(n, largest.columns);
+  const auto rows = [&] { return std::min(m, round_up(ceil_div(m, down), kColumnStep / 2)); };
   const auto columns = [&] { return round_up(ceil_div(n, across), kColumnStep); };
+  // The threads' time, counting each round of tasks as whole tiles, is near the least possible.
   const auto is_balanced = [&] {
     const int64_t tasks = batches * ceil_div(m, rows()) * ceil_div(n, columns());
-    return round_up(tasks, threads) - tasks <= tasks / 8;
+    return static_cast<double>(round_up(tasks, threads)) * static_cast<double>(rows() * columns()) <=
+           1.1 * static_cast<double>(batches * m * round_up(n, kColumnStep));
   };
-  // Few rows still pay for packing b, as if there were about 16.
+  // Few rows still pay for reading b, as if there were about 4 more.
   const auto work = [&] {
-    return static_cast<double>((rows() + 16) * columns()) * static_cast<double>(k);
+    return static_cast<double>((rows() + 4) * columns()) * static_cast<double>(k);
   };
-  while (!is_balanced() && work() > 2 * kSmallestTask &&
-         std::max(rows(), columns()) > kColumnStep) {
+  while (!is_balanced() && work() > 2 * kSmallestTask && std::max(rows(), columns()) > kColumnStep)
     ++(rows() > columns() ? down : across);
-  }
-  // The depth follows from the shape alone, so the sums do not depend on the thread count.
-  const int64_t words = std::min(kBlockWords / widest / 64 * 64, kMaxWords);
-  return {static_cast<int>(rows()), static_cast<int>(columns()), static_cast<int>(words)};
+  return {static_cast<int>(rows()), static_cast<int>(columns())};
+}
+
+int64_t panel_depth(const Microkernel& kernel, int rows, int64_t panel_bytes) {
+  const int64_t strips = panel_bytes / (round_up(rows, kernel.lanes) * strip_row_bytes(kernel));
+  return std::max<int64_t>(strips, 1) * kernel.strip_depth;
 }
 
 }  // namespace blockscale::cpu

@@ -1,19 +1,29 @@
-// How a matmul is cut into tasks. A pure function of the problem and the thread count.
+// How a matmul is cut into tasks and blocks. Pure functions of the problem and the machine.
 #pragma once
 
-#include <cstdint>
+#include "engines/cpu/route.hpp"
 
 namespace blockscale::cpu {
 
+// A task's tile of c.
 struct Tiling {
-  int rows;     // Of c, a task.
-  int columns;  // A multiple of kColumnStep, up to kSpanLength.
-  int words;    // Along K, packed at a time.
+  int rows;
+  int columns;  // A multiple of kColumnStep.
 };
 
 // Every microkernel's width divides this, and a gate leaves whole blocks of it.
 constexpr int kColumnStep = 64;
 
-Tiling choose_tiling(int64_t batches, int64_t m, int64_t n, int64_t k, int threads);
+// Half of a core's second cache, which a task's panels may fill.
+int64_t panel_bytes();
+
+// A task's share of the panels' operand has at most kSpanLength rows.
+Tiling largest_tile(const Route& route, int64_t panel_bytes);
+
+Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int64_t k, int threads);
+
+// How much of K is packed into panels at a time. Sums are added after each strip's depth, which
+// divides it, so they do not depend on the tiling.
+int64_t panel_depth(const Microkernel& kernel, int rows, int64_t panel_bytes);
 
 }  // namespace blockscale::cpu

@@ -1,0 +1,66 @@
+#include "engines/cpu/route.hpp"
+
+#include <tuple>
+#include <utility>
+
+#include "engines/cpu/decodable.hpp"
+#include "problem/widening.hpp"
+
+namespace blockscale::cpu {
+namespace {
+
+// Turning a row of sums costs about as much as turning a row of b.
+constexpr int64_t kMostTurnedRows = 512;
+
+bool is_mx(const Operand& operand, DataType element) {
+  return operand.data.type == element && operand.scale.type == DataType::FP8_E8M0;
+}
+
+bool are_small_integers(const Operand& strips, const Operand& panels) {
+  using enum DataType;
+  return is_mx(strips, FP4_E2M1) && (is_mx(panels, FP4_E2M1) || is_mx(panels, MXINT8));
+}
+
+}  // namespace
+
+Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t m) {
+  const auto& [a, b] = std::tie(problem.a, problem.b);
+  const int64_t n = problem.n();
+  const bool fits_bf16 = kernels.bf16.multiply != nullptr &&
+                         significant_bits(a, problem.shape) <= kBfloat16Bits &&
+                         significant_bits(b, problem.shape) <= kBfloat16Bits;
+  const auto decodes = [&](const Operand& operand, int64_t rows) {
+    return kernels.decode != nullptr && can_decode(operand, operand_shape(problem, operand, rows));
+  };
+  Route route{fits_bf16 ? &kernels.bf16 : &kernels.fp32, nullptr, decodes(a, m), decodes(b, n)};
+
+  // Strips lie as an operand does that runs along K, and panels as one that runs across it.
+  const bool is_a_along = runs_along_k(a, problem.shape);
+  route.is_turned = runs_along_k(b, problem.shape) && (!is_a_along || (m < n && m <= kMostTurnedRows));
+  const auto streams = [&](const Microkernel& kernel, bool is_turned) {
+    return (is_turned ? route.decodes_b : route.decodes_a) && kernel.stream != nullptr &&
+           (is_turned ? m : n) <= kernel.stream_rows;
+  };
+  const Microkernel& integer = kernels.integer;
+  for (const bool is_turned : {route.is_turned, !route.is_turned}) {
+    const bool is_other_way_faster = is_turned != route.is_turned && streams(*route.kernel, route.is_turned);
+    if (route.decodes_a && route.decodes_b && !is_other_way_faster &&
+        are_small_integers(is_turned ? b : a, is_turned ? a : b) &&
+        (integer.multiply != nullptr || streams(integer, is_turned))) {
+      route.second_kernel = std::exchange(route.kernel, &integer);
+      route.is_turned = is_turned;
+      break;
+    }
+  }
+  route.streams = streams(*route.kernel, route.is_turned);
+  return route;
+}
+
+std::string describe(const Route& route) {
+  const Packing packing = route.kernel->panel_packing;
+  const char* type =
+      packing == Packing::kFloats ? "fp32" : (packing == Packing::kPairs ? "bf16" : "integers");
+  return std::string(route.streams ? "decoded in registers as " : "packed as ") + type;
+}
+
+}  // namespace blockscale::cpu

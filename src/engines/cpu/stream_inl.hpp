@@ -1,0 +1,111 @@
+// A few packed rows times rows that are decoded in registers. Vectors run along K. Part of
+// kernels.cpp.
+
+// Several decoded rows share each load of the packed ones, and give the sums separate chains.
+constexpr int decoded_together(int packed_rows) {
+  if (kRegisters == 16) return packed_rows == 1 ? 4 : 2;
+  return packed_rows <= 4 ? 4 : (packed_rows <= 6 ? 3 : 2);
+}
+
+// `Step` multiplies Step::kBlocks blocks of one decoded row by all packed ones, which it has
+// arranged, in Step::kWords words each.
+template <class Step, int kPacked>
+HWY_NOINLINE void stream_rows(const Stream& s) {
+  using Format = Step::Format;
+  constexpr int kRows = decoded_together(kPacked);
+  constexpr int64_t kBytes = Step::kBlocks * Format::kBytes;
+  const Step step;
+  const PackJob& job = s.decoded;
+  const int64_t blocks = job.depth / kBlock;
+  const int64_t steps = blocks / Step::kBlocks;
+  const int64_t left = blocks % Step::kBlocks;
+  for (int64_t at = 0; at < ceil_div(blocks, Step::kBlocks); ++at) {
+    for (int64_t row = 0; row < kPacked; ++row) {
+      Step::arrange(s.packed + std::min<int64_t>(row, s.rows - 1) * s.pitch, at * Step::kBlocks,
+                    blocks, s.room + (at * kPacked + row) * Step::kWords);
+    }
+  }
+
+  // Memory is fastest for one stream a thread, so that is how the next rows are asked for.
+  const int64_t ahead = std::max<int64_t>(
+      first_byte(kRows * job.operand.data.down.stride, Format::kInfo.bits), 0) + 2048;
+  for (int64_t first = 0; first < job.rows; first += kRows) {
+    std::array<CodeRow, kRows> rows;
+    RegisterTile<kRows, kPacked> sums;
+    BLOCKSCALE_UNROLL for (int row = 0; row < kRows; ++row) {
+      rows[row] = code_row<Format>(job, std::min<int64_t>(first + row, job.rows - 1));
+      BLOCKSCALE_UNROLL for (Vector& sum : sums[row]) sum = hn::Zero(Tag());
+    }
+    const Word* packed = s.room;
+    for (int64_t at = 0; at < steps; ++at, packed += kPacked * Step::kWords) {
+      BLOCKSCALE_UNROLL for (int64_t line = 0; line < kRows * kBytes; line += 64)
+        prefetch_to_l2(rows[0].codes, ahead + at * kRows * kBytes + line);
+      BLOCKSCALE_UNROLL for (int row = 0; row < kRows; ++row) {
+        step.add(rows[row].codes + at * kBytes, rows[row].scales + at * Step::kBlocks * Format::kScales,
+                 packed, sums[row]);
+      }
+    }
+    if (Step::kBlocks > 1 && left > 0) {
+      BLOCKSCALE_UNROLL for (int row = 0; row < kRows; ++row) {
+        step.add_some(rows[row].codes + steps * kBytes, rows[row].scales + steps * Step::kBlocks,
+                      left, packed, sums[row]);
+      }
+    }
+    std::array<std::array<float, kPacked>, kRows> totals;
+    for_each_register<kRows, kPacked>([&](int row, int at) {
+      totals[row][at] = hn::GetLane(hn::SumOfLanes(Tag(), sums[row][at]));
+    });
+    for (int64_t row = 0; row < std::min<int64_t>(kRows, job.rows - first); ++row) {
+      for (int64_t at = 0; at < s.rows; ++at) {
+        float& sum = s.sums[(first + row) * s.decoded_step + at * s.packed_step];
+        sum = s.accumulates ? sum + totals[row][at] : totals[row][at];
+      }
+    }
+  }
+}
+
+constexpr int kStreamRows = kRegisters == 32 && kLanes > 4 ? kMostStreamRows : 4;
+
+template <class Step>
+void stream(const Stream& s) {
+  // Past four, the count goes in steps of two, and the last row is repeated.
+  with_count<kStreamRows / 2 + 2>(s.rows <= 4 ? s.rows : (s.rows + 5) / 2, [&]<int kIndex>() {
+    stream_rows<Step, kIndex <= 4 ? kIndex : 2 * kIndex - 4>(s);
+  });
+}
+
+template <class SomeFormat, class MultiplyAdd>
+struct FloatStep {
+  using Format = SomeFormat;
+  static constexpr int64_t kBlocks = 1;
+  static constexpr int64_t kWords = words_for(MultiplyAdd::kPacking, kBlock);
+
+  static HWY_INLINE void arrange(const Word* row, int64_t block, int64_t /*end*/, Word* to) {
+    Decoder<Format>::template arrange<MultiplyAdd::kPacking>(row + block * kWords, to);
+  }
+
+  template <size_t kPacked>
+  HWY_INLINE void add(const uint8_t* codes, const uint8_t* scales, const Word* packed,
+                      std::array<Vector, kPacked>& sums) const {
+    std::array<Vector, kWords / kLanes> values;
+    if constexpr (MultiplyAdd::kPacking == Packing::kFloats) {
+      values = decoder.floats(codes, scales);
+    } else {
+      values = {hn::BitCast(Tag(), hn::Vec<WordTag>{decoder.pairs(codes, scales)})};
+    }
+    for_each_register<kWords / kLanes, kPacked>([&](int at, int row) {
+      sums[row] = MultiplyAdd::apply(values[at], load_words(packed + row * kWords + at * kLanes), sums[row]);
+    });
+  }
+
+  template <class... Unused>
+  void add_some(const Unused&...) const {}
+
+  Decoder<Format> decoder;
+};
+
+template <class MultiplyAdd>
+void stream_floats(const Stream& s) {
+  visit_format(s.decoded.operand,
+               [&]<class Format>(Format) { stream<FloatStep<Format, MultiplyAdd>>(s); });
+}

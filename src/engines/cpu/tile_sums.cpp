@@ -1,0 +1,176 @@
+// A tile takes its route's microkernel. If a value does not fit that one's type, it starts again in
+// a wider type, and last in FP64.
+#include "engines/cpu/tile_sums.hpp"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "engines/cpu/panel_product.hpp"
+#include "problem/widening.hpp"
+
+namespace blockscale::cpu {
+namespace {
+
+thread_local std::array<ThreadBuffer<float>, 2> sum_buffers;
+thread_local ThreadBuffer<float> turned_buffer;
+
+Sums room_for(ThreadBuffer<float>& buffer, int rows, int columns) {
+  const int64_t pitch = round_up(columns, kPadding) + kLineWords;
+  return {buffer.reserve(round_up(rows, kPadding) * pitch), pitch};
+}
+
+class TileSummer {
+ public:
+  TileSummer(const MatmulProblem& problem, const Kernels& kernels, const Route& route,
+             const Tile& tile, const Sums& sums)
+      : problem_(problem),
+        kernels_(kernels),
+        route_(route),
+        tile_(tile),
+        sums_(sums),
+        a_(side_of(problem.a, tile.first_row, tile.rows, route.decodes_a)),
+        b_(side_of(problem.b, tile.first_column, tile.columns, route.decodes_b)) {}
+
+  void run() {
+    const bool is_integer = route_.second_kernel != nullptr;
+    const bool has_integers = is_integer && a_.is_decoded && b_.is_decoded;
+    if (!multiply(is_integer && !has_integers ? *route_.second_kernel : *route_.kernel)) {
+      // The general packer keeps values under a global scale near their real size.
+      a_.is_decoded &= !has_global(a_);
+      b_.is_decoded &= !has_global(b_);
+      if (!multiply(kernels_.fp32)) multiply_in_fp64();
+    }
+    if (problem_.bias.is_present()) {
+      const Line bias = matrix_at(problem_.bias, problem_.shape, tile_.batch).row(0);
+      std::vector<float> values(tile_.columns);
+      for (int at = 0; at < tile_.columns; at += kSpanLength) {
+        kernels_.load(bias, tile_.first_column + at, std::min(kSpanLength, tile_.columns - at),
+                      &values[at]);
+      }
+      for (int row = 0; row < tile_.rows; ++row)
+        std::transform(values.begin(), values.end(), sums_.row(row), sums_.row(row), std::plus());
+    }
+  }
+
+ private:
+  Side side_of(const Operand& operand, int64_t first_row, int rows, bool decodes) const {
+    const PackJob job{matrix_at(operand, problem_.shape, tile_.batch), first_row, rows, 0, problem_.k};
+    return {job, decodes || runs_along_k(operand, problem_.shape),
+            decodes && kernels_.has_tame_scales(job)};
+  }
+
+  static bool has_global(const Side& side) { return side.job.operand.global.type != DataType::NOT_SET; }
+  static bool has_late_global(const Side& side) {
+    return has_global(side) && side.job.operand.global.across.stride == 0;
+  }
+  // Decoders leave all of a global scale for later, and the general packer only its fraction.
+  static bool lacks_global(const Side& side) { return side.is_decoded && has_global(side); }
+
+  // Sums must be normal numbers wherever late global scales could make them so.
+  float smallest_beside(const Side& other, const Microkernel& kernel) const {
+    if (lacks_global(other)) return 0x1p-110F;
+    const bool flushes = kernel.panel_packing == Packing::kPairs;
+    return flushes && (has_late_global(a_) || has_late_global(b_)) ? 0x1p-62F : 0x1p-126F;
+  }
+
+  // Returns false, leaving the sums undefined, if a value does not fit.
+  bool multiply(const Microkernel& kernel) {
+    a_.job.smallest = smallest_beside(b_, kernel);
+    b_.job.smallest = smallest_beside(a_, kernel);
+    const bool is_turned = route_.is_turned;
+    Side& strips = is_turned ? b_ : a_;
+    Side& panels = is_turned ? a_ : b_;
+    strips.job.packing = kernel.strip_packing;
+    panels.job.packing = kernel.panel_packing;
+    if (route_.streams && strips.is_decoded) {
+      if (!multiply_streamed(kernels_, kernel, strips, panels, sums_, is_turned)) return false;
+    } else if (!is_turned) {
+      if (!multiply_panels(kernels_, kernel, strips, panels, sums_)) return false;
+    } else {
+      const Sums turned = room_for(turned_buffer, tile_.columns, tile_.rows);
+      if (!multiply_panels(kernels_, kernel, strips, panels, turned)) return false;
+      kernels_.transpose(reinterpret_cast<const Word*>(turned.first), turned.pitch,
+                         reinterpret_cast<Word*>(sums_.first), sums_.pitch, tile_.columns, tile_.rows);
+    }
+    return (!has_late_global(a_) && !has_late_global(b_)) || apply_late_globals();
+  }
+
+  static float late_global_of(const Side& side, int64_t index) {
+    const Matrix& global = side.job.operand.global;
+    const int64_t row = side.job.first_row + index;
+    return side.is_decoded ? global.row(row).load(0) : late_global(global, row);
+  }
+
+  // False if a sum or a factor has left FP32's range where the real sum may not have.
+  bool apply_late_globals() const {
+    std::vector<float> of_columns(tile_.columns, late_global_of(b_, 0));
+    for (int column = 1; b_.job.operand.global.down.stride != 0 && column < tile_.columns; ++column)
+      of_columns[column] = late_global_of(b_, column);
+    uint32_t unfit = 0;
+    for (int row = 0; row < tile_.rows; ++row) {
+      const float of_row = late_global_of(a_, row);
+      float* sums = sums_.row(row);
+      for (int column = 0; column < tile_.columns; ++column) {
+        unfit |= static_cast<uint32_t>(magnitude_bits(sums[column]) >= kInfinityBits);
+        sums[column] *= checked_product(of_row, of_columns[column], unfit);
+      }
+    }
+    return unfit == 0 || (!lacks_global(a_) && !lacks_global(b_));
+  }
+
+  // Real values for any scales: values[i * step] for i below `count`.
+  void load_real(const Side& side, int index, int64_t k, int count, double* values,
+                 int64_t step) const {
+    const OperandMatrix& operand = side.job.operand;
+    const int64_t row = side.job.first_row + index;
+    std::array<std::array<float, kSpanLength>, 3> factors;
+    kernels_.load(operand.data.row(row), k, count, factors[0].data());
+    kernels_.load(operand.scale.row(row), k, count, factors[1].data());
+    kernels_.load(operand.global.row(row), k, count, factors[2].data());
+    for (int i = 0; i < count; ++i)
+      values[i * step] = static_cast<double>(factors[0][i]) * factors[1][i] * factors[2][i];
+  }
+
+  void multiply_in_fp64() const {
+    constexpr int kDepth = 64;
+    const int64_t width = tile_.columns;
+    std::vector<double> sums(tile_.rows * width);
+    std::vector<double> b(kDepth * width);
+    std::array<double, kDepth> a;
+    for (int64_t k = 0; k < problem_.k; k += kDepth) {
+      const auto depth = static_cast<int>(std::min<int64_t>(kDepth, problem_.k - k));
+      for (int column = 0; column < width; ++column) load_real(b_, column, k, depth, &b[column], width);
+      for (int row = 0; row < tile_.rows; ++row) {
+        load_real(a_, row, k, depth, a.data(), 1);
+        for (int at = 0; at < depth; ++at) {
+          for (int column = 0; column < width; ++column)
+            sums[row * width + column] += a[at] * b[at * width + column];
+        }
+      }
+    }
+    for (int row = 0; row < tile_.rows; ++row) {
+      std::transform(&sums[row * width], &sums[row * width] + width, sums_.row(row),
+                     [](double sum) { return static_cast<float>(sum); });
+    }
+  }
+
+  const MatmulProblem& problem_;
+  const Kernels& kernels_;
+  const Route& route_;
+  Tile tile_;
+  Sums sums_;
+  Side a_;
+  Side b_;
+};
+
+}  // namespace
+
+Sums sum_tile(const MatmulProblem& problem, const Kernels& kernels, const Route& route,
+              const Tile& tile, int buffer) {
+  const Sums sums = room_for(sum_buffers.at(buffer), tile.rows, tile.columns);
+  TileSummer(problem, kernels, route, tile, sums).run();
+  return sums;
+}
+
+}  // namespace blockscale::cpu
