@@ -8,7 +8,7 @@ JOBS ?= $(shell nproc)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DBLOCKSCALE_CUDA=$(CUDA) --log-level=WARNING
 SOURCES = $(shell find include src python tests examples bench -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
 
-.PHONY: run test lint format bench clean tools configure-all build-all lint-tools
+.PHONY: run test test-arm lint format bench clean tools configure-all build-all lint-tools
 
 run: tools
 	$(CONFIGURE)
@@ -19,6 +19,16 @@ test: build-all
 	$(BUILD)/tests/cpp/blockscale_tests --gtest_brief=1
 	tests/install.sh $(abspath $(VENV))/bin/python
 	$(VENV)/bin/python -m pytest -q
+
+# Only Highway's headers are used, so the host's package serves.
+test-arm: tools
+	@scripts/require.sh g++-aarch64-linux-gnu qemu-user googletest
+	cmake -S . -B $(BUILD)/arm -G Ninja --toolchain cmake/aarch64.cmake --log-level=WARNING \
+	  -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_EXAMPLES=OFF \
+	  -Dhwy_DIR=/usr/lib/$$(g++ -print-multiarch)/cmake/hwy \
+	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest
+	cmake --build $(BUILD)/arm -j $(JOBS) --target blockscale_tests
+	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/cpp/blockscale_tests --gtest_brief=1
 
 lint: configure-all lint-tools
 	clang-format-22 --dry-run --Werror $(SOURCES)

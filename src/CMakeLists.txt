@@ -59,6 +59,10 @@ set_source_files_properties(runtime/device.cpp PROPERTIES
 # Highway's own assertions would need its library.
 set_source_files_properties(engines/cpu/kernels.cpp PROPERTIES COMPILE_DEFINITIONS
   "HWY_IS_DEBUG_BUILD=0;HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR)")
+# Highway's vectors can go into std::array only if both have one target. No cipher is ever run.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  set_source_files_properties(engines/cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS -march=armv8-a+crypto)
+endif()
 
 if(BLOCKSCALE_HAS_CUDA)
   target_sources(blockscale_objects PRIVATE

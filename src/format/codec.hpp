@@ -72,7 +72,7 @@ BLOCKSCALE_INLINE constexpr uint32_t round_magnitude(const TypeInfo& type, uint3
   // Adding a number whose last place is the type's makes the FPU do the rounding. Its own low bits
   // hold what the exponent adds to the code.
   const uint32_t least = 128 - type.bias;
-  const uint32_t exponent = std::max(magnitude, least << 23) >> 23;
+  const uint32_t exponent = (magnitude > least << 23 ? magnitude : least << 23) >> 23;
   const uint32_t anchor = exponent * ((1U << 23) + (1U << type.mantissa_bits)) +
                           ((dropped << 23) - (least << type.mantissa_bits));
   return bits_of(float_of(magnitude) + float_of(anchor));

@@ -52,9 +52,10 @@ BLOCKSCALE_INLINE constexpr BlockScale power_of_two_scale(const TypeInfo& elemen
 BLOCKSCALE_INLINE constexpr BlockScale two_level_scale(const TypeInfo& element, uint32_t amax_bits,
                                                        float global) {
   constexpr TypeInfo kScale = type_info(DataType::FP8_E4M3);
-  const bool is_nan = amax_bits >= kInfinityBits || bits_of(global) - 1 >= kInfinityBits - 1;
+  const bool is_nan = (amax_bits >= kInfinityBits) | (bits_of(global) - 1 >= kInfinityBits - 1);
   const float ideal = (float_of(amax_bits) / element.max) / global;
-  const uint32_t code = amax_bits == 0 ? 0 : encode(kScale, ideal > 0x1p-9F ? ideal : 0x1p-9F);
+  const uint32_t nearest = encode(kScale, ideal);
+  const uint32_t code = nearest + static_cast<uint32_t>((nearest == 0) & (amax_bits != 0));
   const float divisor = decode(kScale, code) * global;
   return {is_nan ? 0x7f : code, true, divisor > 0 ? divisor : 1.F, is_nan};
 }

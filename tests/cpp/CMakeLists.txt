@@ -7,6 +7,7 @@ if(NOT GTest_FOUND)
 endif()
 
 add_executable(blockscale_tests
+  cpu_test.cpp
   execute_test.cpp
   fold_test.cpp
   format_test.cpp

@@ -8,7 +8,8 @@ namespace {
 TEST(Tiling, FitsTheKernelsAndKeepsThreadsBusy) {
   for (const Kernels& kernels : available_kernels()) {
     for (const bool is_turned : {false, true}) {
-      const Tiling largest = largest_tile({.kernel = &kernels.fp32, .is_turned = is_turned}, 1 << 20);
+      const Tiling largest =
+          largest_tile({.kernel = &kernels.fp32, .is_turned = is_turned}, 1 << 20);
       for (const int threads : {1, 2, 3, 16, 64}) {
         for (const int64_t m : {1, 17, 128, 1000, 5000}) {
           const int64_t n = 4100;

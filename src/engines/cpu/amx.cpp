@@ -35,7 +35,8 @@ __attribute__((target("amx-tile"))) void configure_tiles() {
 // Registers 0 to 3 hold the sums, 4 and 5 the halves of the strip, 6 and 7 those of the panel.
 template <bool kIsTall, bool kIsWide>
 __attribute__((target("amx-tile,amx-bf16"))) void multiply_panel(const Products& p,
-                                                                 const Word* panel, float* c) {
+                                                                 const Word* panel, float* c,
+                                                                 Lookahead& lookahead) {
   constexpr int64_t kStripBytes = 4 * kStripPitch;
   const int64_t width = p.width;
   const int64_t c_bytes = 4 * p.sums_pitch;
@@ -51,8 +52,12 @@ __attribute__((target("amx-tile,amx-bf16"))) void multiply_panel(const Products&
     _tile_zero(2);
     _tile_zero(3);
   }
+  const auto steps = ceil_div(p.columns, width) * p.words / kSide;
+  const auto lines =
+      static_cast<int>(2 * ceil_div(lookahead.rows * (lookahead.row_bytes / 64 + 1), steps));
   const Word* end = p.strip + p.words;
   for (const Word* strip = p.strip; strip != end; strip += kSide, panel += kSide * width) {
+    lookahead.ask(lines);
     _tile_loadd(4, strip, kStripBytes);
     _tile_stream_loadd(6, panel, 4 * width);
     _tile_dpbf16ps(0, 4, 6);
@@ -71,14 +76,14 @@ __attribute__((target("amx-tile,amx-bf16"))) void multiply_panel(const Products&
   if (kIsTall && kIsWide) _tile_stored(3, lower + kSide, c_bytes);
 }
 
-void multiply(const Products& p) {
+void multiply(const Products& p, Lookahead& lookahead) {
   static constexpr std::array kVariants{multiply_panel<false, false>, multiply_panel<false, true>,
                                         multiply_panel<true, false>, multiply_panel<true, true>};
   configure_tiles();
   const Word* panel = p.panels;
   for (int column = 0; column < p.columns; column += p.width, panel += p.panel_size) {
-    kVariants[(p.rows > kSide ? 2 : 0) + (p.columns - column > kSide ? 1 : 0)](p, panel,
-                                                                              p.sums + column);
+    kVariants[(p.rows > kSide ? 2 : 0) + (p.columns - column > kSide ? 1 : 0)](
+        p, panel, p.sums + column, lookahead);
   }
 }
 

@@ -15,8 +15,8 @@ namespace {
 
 // The best instruction set that BLOCKSCALE_CPU_ISA allows.
 const Kernels& choose_kernels() {
-  const std::vector<std::string_view> best_first{"amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2",
-                                                 "portable"};
+  const std::vector<std::string_view> best_first{"amx",    "avx512_bf16", "avx512_vnni",
+                                                 "avx512", "avx2",        "portable"};
   const char* setting = std::getenv("BLOCKSCALE_CPU_ISA");
   if (setting == nullptr || *setting == '\0') return available_kernels().front();
   const auto cap = std::ranges::find(best_first, setting);

@@ -109,7 +109,8 @@ class Decoder {
 
   // The pairs' first halves, then their second ones.
   HWY_INLINE BlockFloats floats(const uint8_t* codes, const uint8_t* scales) const {
-    if constexpr (kIsInteger) return {Vector{integers(codes, scales)}, Vector{integers(codes + 16, scales)}};
+    if constexpr (kIsInteger)
+      return {Vector{integers(codes, scales)}, Vector{integers(codes + 16, scales)}};
     const __m512i both = pairs(codes, scales);
     return {Vector{_mm512_castsi512_ps(_mm512_slli_epi32(both, 16))},
             Vector{_mm512_castsi512_ps(_mm512_and_si512(both, _mm512_set1_epi32(-0x10000)))}};
@@ -125,7 +126,8 @@ class Decoder {
     });
     const __m512i both = pairs(codes, scales);
     if constexpr (kPacking == Packing::kPairs) {
-      _mm512_storeu_si512(words, kPlaces[1] == 1 ? both : _mm512_permutexvar_epi16(load(kPlaces), both));
+      _mm512_storeu_si512(words,
+                          kPlaces[1] == 1 ? both : _mm512_permutexvar_epi16(load(kPlaces), both));
     } else {
       static constexpr std::array kHalves{block_words([](int at) { return kPlaces[at / 2]; }),
                                           block_words([](int at) { return kPlaces[16 + at / 2]; })};
@@ -143,13 +145,12 @@ class Decoder {
       static constexpr BlockWords kElements = block_words(element_at);
       _mm512_storeu_si512(to, _mm512_permutexvar_epi16(load(kElements), _mm512_loadu_si512(from)));
     } else {
-      static constexpr std::array kElements{
-          block_words([](int at) { return element_at(at & ~1); }),
-          block_words([](int at) { return element_at(at | 1); })};
+      static constexpr std::array kElements{block_words([](int at) { return element_at(at & ~1); }),
+                                            block_words([](int at) { return element_at(at | 1); })};
       for (int64_t half = 0; half < 2; ++half) {
-        _mm512_storeu_si512(to + half * kLanes,
-                            _mm512_permutex2var_epi32(_mm512_loadu_si512(from), load(kElements[half]),
-                                                      _mm512_loadu_si512(from + kLanes)));
+        _mm512_storeu_si512(to + half * kLanes, _mm512_permutex2var_epi32(
+                                                    _mm512_loadu_si512(from), load(kElements[half]),
+                                                    _mm512_loadu_si512(from + kLanes)));
       }
     }
   }

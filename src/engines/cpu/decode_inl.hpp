@@ -82,7 +82,8 @@ class Decoder {
     std::array<float, 256> factors{};
     for (int byte = 0; byte < 256; ++byte) {
       const float scale = Format::scale(byte);
-      factors[byte] = scale != scale ? scale : scale * power_of_two((kIsInteger ? 0 : 15) - kInfo.bias);
+      factors[byte] =
+          scale != scale ? scale : scale * power_of_two((kIsInteger ? 0 : 15) - kInfo.bias);
     }
     return factors;
   }();
@@ -110,7 +111,8 @@ class Decoder {
     const hn::Repartition<uint8_t, Tag> bytes;
     hn::Vec<Halves> top;
     if constexpr (kInfo.bits == 8) {
-      top = hn::ShiftLeft<8>(hn::PromoteTo(d, hn::LoadU(hn::Rebind<uint8_t, Halves>(), codes + first)));
+      top = hn::ShiftLeft<8>(
+          hn::PromoteTo(d, hn::LoadU(hn::Rebind<uint8_t, Halves>(), codes + first)));
     } else {
       const auto spread = hn::TableLookupBytes(hn::LoadDup128(bytes, codes + window(first)),
                                                hn::LoadU(bytes, &kSpread.bytes[2 * first]));
@@ -129,7 +131,9 @@ class Decoder {
  public:
   // Puts the other operand's block into the order of floats().
   template <Packing>
-  static HWY_INLINE void arrange(const Word* from, Word* to) { std::copy_n(from, kBlock, to); }
+  static HWY_INLINE void arrange(const Word* from, Word* to) {
+    std::copy_n(from, kBlock, to);
+  }
 
   HWY_INLINE BlockFloats floats(const uint8_t* codes, const uint8_t* scales) const {
     const Tag d;
@@ -138,15 +142,17 @@ class Decoder {
       const int first = at * int{kLanes};
       if constexpr (kIsInteger) {
         const auto* integers = reinterpret_cast<const int8_t*>(codes + first);
-        values[at] = hn::ConvertTo(d, hn::PromoteTo(hn::RebindToSigned<Tag>(),
-                                                    hn::LoadU(hn::Rebind<int8_t, Tag>(), integers)));
+        values[at] =
+            hn::ConvertTo(d, hn::PromoteTo(hn::RebindToSigned<Tag>(),
+                                           hn::LoadU(hn::Rebind<int8_t, Tag>(), integers)));
       } else {
         const hn::Half<Halves> half;
         const auto both = halves(codes, at / 2 * 2 * int{kLanes});
         const auto own = at % 2 == 0 ? hn::LowerHalf(half, both) : hn::UpperHalf(half, both);
         values[at] = hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), own));
       }
-      values[at] = hn::Mul(values[at], hn::Set(d, kFactors[scales[first * Format::kScales / kBlock]]));
+      values[at] =
+          hn::Mul(values[at], hn::Set(d, kFactors[scales[first * Format::kScales / kBlock]]));
     }
     return values;
   }
@@ -154,30 +160,25 @@ class Decoder {
   template <Packing>
   HWY_INLINE void store(const uint8_t* codes, const uint8_t* scales, Word* words) const {
     const BlockFloats values = floats(codes, scales);
-    BLOCKSCALE_UNROLL for (int at = 0; at < kBlock / kLanes; ++at) store_words(values[at], words + at * kLanes);
+    BLOCKSCALE_UNROLL for (int at = 0; at < kBlock / kLanes; ++at)
+        store_words(values[at], words + at * kLanes);
   }
 };
 #endif
 
-// Calls write(codes, scales, words) for each block. The rows after these are likely to come next.
+// Calls write(codes, scales, words) for each block.
 template <class Format, Packing kPacking, class Write>
 HWY_INLINE void for_each_block(const PackJob& job, Word* words, int64_t pitch, const Write& write) {
   constexpr int kWords = words_for(kPacking, kBlock);
-  constexpr int kEachLine = 64 / Format::kBytes;
   const int64_t blocks = job.depth / kBlock;
-  const int64_t ahead = first_byte(job.rows * job.operand.data.down.stride, Format::kInfo.bits);
   for (int64_t index = 0; index < job.rows; ++index) {
     const auto [codes, scales] = code_row<Format>(job, index);
     Word* out = words + index * pitch;
-    const auto write_at = [&](int64_t at) {
+    // No check of NVFP4's scales has brought them into the cache.
+    if (!Format::kIsMx) prefetch_to_l2(scales, job.rows * job.operand.scale.down.stride + 63);
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < blocks; ++at)
       write(codes + at * Format::kBytes, scales + at * Format::kScales, out + at * kWords);
-    };
-    int64_t at = 0;
-    for (; at + kEachLine <= blocks; at += kEachLine) {
-      prefetch_to_l2(codes + at * Format::kBytes, ahead);
-      BLOCKSCALE_UNROLL for (int more = 0; more < kEachLine; ++more) write_at(at + more);
-    }
-    for (; at < blocks; ++at) write_at(at);
   }
 }
 

@@ -1,9 +1,8 @@
-// Spreads the spans of an elementwise problem over the threads.
+// Spreads the patches of an elementwise problem over the threads.
 #include "engines/cpu/elementwise.hpp"
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <vector>
 
 #include "base/parallel.hpp"
@@ -12,33 +11,27 @@
 namespace blockscale::cpu {
 namespace {
 
-constexpr int64_t kTaskElements = int64_t{32} * 1024;
+constexpr int64_t kTaskElements = int64_t{128} * 1024;
 
-// `input` is the view that is read most. If it runs across the rows, a task takes short spans of
-// many rows, which share cache lines; otherwise it reads one long stream.
+// `input` is the view that is read most. A task reads one long stream of it, or if it runs across
+// the rows, a few squares.
 template <class Visit>
-void for_each_span(const Shape& shape, const View& input, int64_t multiple, const Visit& visit) {
-  const bool runs_across = std::abs(input.stride[shape.rank - 1]) > 1;
-  const int64_t length =
-      std::max<int64_t>((runs_across ? 64 : kSpanLength) / multiple, 1) * multiple;
-  const int64_t lines = shape.batches() * shape.rows();
-  const int64_t task_lines =
-      std::clamp<int64_t>(kTaskElements / shape.columns(), runs_across ? 64 : 1, kTaskElements);
-  const int64_t task_columns = round_up(kTaskElements / std::min(task_lines, lines), length);
-  const int64_t across = ceil_div(shape.columns(), task_columns);
-  const int64_t strip = runs_across ? length : task_columns;
-
-  parallel_for(ceil_div(lines, task_lines) * across, [&](int64_t task) {
-    const int64_t first_line = task / across * task_lines;
-    const int64_t first_column = task % across * task_columns;
-    const int64_t end = std::min(shape.columns(), first_column + task_columns);
-    for (int64_t left = first_column; left < end; left += strip) {
-      for (int64_t line = first_line; line < std::min(lines, first_line + task_lines); ++line) {
-        for (int64_t first = left; first < std::min(end, left + strip); first += length) {
-          visit(
-              Span{line / shape.rows(), line % shape.rows(), first, std::min(length, end - first)});
-        }
-      }
+void for_each_patch(const Shape& shape, const View& input, int64_t multiple, const Visit& visit) {
+  const int64_t least_rows = runs_across(input, shape) ? kTaskElements / kSquareSide / 2 : 1;
+  const int64_t rows =
+      std::min(std::max(kTaskElements / shape.columns(), least_rows), shape.rows());
+  const int64_t columns = round_up(round_up(kTaskElements / rows, kSquareSide), multiple);
+  const int64_t down = ceil_div(shape.rows(), rows);
+  const int64_t across = ceil_div(shape.columns(), columns);
+  const int64_t batches = std::max<int64_t>(kTaskElements / (shape.rows() * shape.columns()), 1);
+  parallel_for(ceil_div(shape.batches(), batches) * down * across, [&](int64_t task) {
+    const int64_t first_batch = task / (down * across) * batches;
+    const int64_t row = task / across % down * rows;
+    const int64_t column = task % across * columns;
+    for (int64_t batch = first_batch; batch < std::min(shape.batches(), first_batch + batches);
+         ++batch) {
+      visit(Patch{batch, row, std::min(rows, shape.rows() - row), column,
+                  std::min(columns, shape.columns() - column)});
     }
   });
 }
@@ -46,18 +39,18 @@ void for_each_span(const Shape& shape, const View& input, int64_t multiple, cons
 }  // namespace
 
 void run(const DequantizeProblem& problem, const Kernels& kernels) {
-  for_each_span(problem.shape, problem.x.data, 1,
-                [&](const Span& span) { kernels.dequantize(problem, span); });
+  for_each_patch(problem.shape, problem.x.data, 1,
+                 [&](const Patch& patch) { kernels.dequantize(problem, patch); });
 }
 
 void run(const QuantizeProblem& problem, const Kernels& kernels) {
-  for_each_span(problem.shape, problem.x, problem.block_size(),
-                [&](const Span& span) { kernels.quantize(problem, span); });
+  for_each_patch(problem.shape, problem.x, problem.block_size(),
+                 [&](const Patch& patch) { kernels.quantize(problem, patch); });
 }
 
 void run(const PointwiseProblem& problem, const Kernels& kernels) {
-  for_each_span(problem.shape, problem.in[0], 1,
-                [&](const Span& span) { kernels.pointwise(problem, span); });
+  for_each_patch(problem.shape, problem.in[0], 1,
+                 [&](const Patch& patch) { kernels.pointwise(problem, patch); });
 }
 
 void run(const GlobalScaleProblem& problem, const Kernels& kernels) {
@@ -70,12 +63,16 @@ void run(const GlobalScaleProblem& problem, const Kernels& kernels) {
     count *= groups.dims[axis];
   }
   std::vector<std::atomic<uint32_t>> maxima(count);
-  for_each_span(problem.shape, problem.x, 1, [&](const Span& span) {
-    const uint32_t largest = kernels.largest_finite(problem, span);
-    std::atomic<uint32_t>& maximum =
-        maxima[matrix_at(dense, problem.shape, span.batch).row(span.row).origin];
-    for (uint32_t seen = maximum;
-         seen < largest && !maximum.compare_exchange_weak(seen, largest);) {
+  for_each_patch(problem.shape, problem.x, 1, [&](const Patch& patch) {
+    const Matrix places = matrix_at(dense, problem.shape, patch.batch);
+    Patch part = patch;
+    if (places.down.stride != 0) part.rows = 1;
+    for (; part.first_row < patch.first_row + patch.rows; part.first_row += part.rows) {
+      const uint32_t largest = kernels.largest_finite(problem, part);
+      std::atomic<uint32_t>& maximum = maxima[places.row(part.first_row).origin];
+      for (uint32_t seen = maximum;
+           seen < largest && !maximum.compare_exchange_weak(seen, largest);) {
+      }
     }
   });
   for (int64_t group = 0; group < count; ++group) {

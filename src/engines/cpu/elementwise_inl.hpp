@@ -1,4 +1,4 @@
-// One span of each elementwise problem. Part of kernels.cpp.
+// The epilogue, and the elementwise problems but for quantize. Part of kernels.cpp.
 
 using Floats = std::array<float, kSpanLength>;
 
@@ -15,16 +15,47 @@ HWY_INLINE void store_span(const View& view, const Shape& shape, const Span& spa
   store_line(line_of(view, shape, span), span.first, static_cast<int>(span.count), values.data());
 }
 
-void dequantize(const DequantizeProblem& problem, const Span& span) {
-  HWY_ALIGN Floats values;
+// Calls visit(span) for each row's spans.
+template <class Visit>
+HWY_INLINE void for_each_span(const Patch& patch, const Visit& visit) {
+  for (int64_t row = patch.first_row; row < patch.first_row + patch.rows; ++row) {
+    for (int64_t done = 0; done < patch.columns; done += kSpanLength) {
+      visit(Span{patch.batch, row, patch.first_column + done,
+                 std::min<int64_t>(kSpanLength, patch.columns - done)});
+    }
+  }
+}
+
+void dequantize_run(const OperandMatrix& x, int64_t row, int64_t first, int count,
+                    float* HWY_RESTRICT values) {
   HWY_ALIGN Floats scales;
   HWY_ALIGN Floats globals;
-  load_span(problem.x.data, problem.shape, span, values);
-  load_span(problem.x.scale, problem.shape, span, scales);
-  load_span(problem.x.global, problem.shape, span, globals);
-  for (int64_t i = 0; i < span.count; ++i)
-    values[i] = dequantized(values[i], scales[i], globals[i]);
-  store_span(problem.y, problem.shape, span, values);
+  load_line(x.data.row(row), first, count, values);
+  load_line(x.scale.row(row), first, count, scales.data());
+  load_line(x.global.row(row), first, count, globals.data());
+  for (int i = 0; i < count; ++i) values[i] = dequantized(values[i], scales[i], globals[i]);
+}
+
+void dequantize(const DequantizeProblem& problem, const Patch& patch) {
+  const OperandMatrix x = matrix_at(problem.x, problem.shape, patch.batch);
+  const Matrix y = matrix_at(problem.y, problem.shape, patch.batch);
+  if (runs_across(problem.x.data, problem.shape)) {
+    const OperandMatrix turned = x.transposed();
+    Square square;
+    for_each_square(patch, [&](const Patch& part) {
+      square.fill_by_columns(part, [&](int64_t column, float* values) {
+        prefetch_line(turned.data.row(column + kColumnsAhead), part.first_row, part.rows);
+        dequantize_run(turned, column, part.first_row, static_cast<int>(part.rows), values);
+      });
+      square.store(y, part);
+    });
+    return;
+  }
+  HWY_ALIGN Floats values;
+  for_each_span(patch, [&](const Span& span) {
+    dequantize_run(x, span.row, span.first, static_cast<int>(span.count), values.data());
+    store_line(y.row(span.row), span.first, static_cast<int>(span.count), values.data());
+  });
 }
 
 void apply_epilogue(const MatmulProblem& problem, const Span& span,
@@ -55,104 +86,28 @@ void apply_epilogue(const MatmulProblem& problem, const Span& span,
   combine(sides[0], loaded.data(), [&](float x, float y) { return epilogue.with_last(x, y); });
 }
 
-void pointwise(const PointwiseProblem& problem, const Span& span) {
+void pointwise(const PointwiseProblem& problem, const Patch& patch) {
   HWY_ALIGN std::array<Floats, 3> in;
-  for (size_t at = 0; at < in.size(); ++at) load_span(problem.in[at], problem.shape, span, in[at]);
-  with_function(problem.op, [&in, count = span.count](auto function) {
-    for (int64_t i = 0; i < count; ++i) in[0][i] = function(in[0][i], in[1][i], in[2][i]);
+  for_each_span(patch, [&](const Span& span) {
+    for (size_t at = 0; at < in.size(); ++at)
+      load_span(problem.in[at], problem.shape, span, in[at]);
+    with_function(problem.op, [&in, count = span.count](auto function) {
+      for (int64_t i = 0; i < count; ++i) in[0][i] = function(in[0][i], in[1][i], in[2][i]);
+    });
+    store_span(problem.out, problem.shape, span, in[0]);
   });
-  store_span(problem.out, problem.shape, span, in[0]);
 }
 
-uint32_t largest_finite(const GlobalScaleProblem& problem, const Span& span) {
+uint32_t largest_finite(const GlobalScaleProblem& problem, const Patch& patch) {
+  const Matrix x = matrix_at(problem.x, problem.shape, patch.batch);
   HWY_ALIGN Floats values;
-  load_span(problem.x, problem.shape, span, values);
   uint32_t largest = 0;
-  for (int64_t i = 0; i < span.count; ++i)
-    largest = std::max(largest, finite_magnitude_bits(values[i]));
+  for_each_span(patch, [&](const Span& span) {
+    prefetch_line(x.row(span.row), span.first + int64_t{4} * kSpanLength, span.count);
+    load_line(x.row(span.row), span.first, static_cast<int>(span.count), values.data());
+    uint32_t own = largest;
+    for (int64_t i = 0; i < span.count; ++i) own = std::max(own, finite_magnitude_bits(values[i]));
+    largest = own;
+  });
   return largest;
-}
-
-template <class Count>
-HWY_INLINE uint32_t largest_magnitude(const float* values, Count count) {
-  uint32_t largest = 0;
-#pragma omp simd reduction(max : largest)
-  for (int64_t i = 0; i < static_cast<int64_t>(count); ++i) {
-    const uint32_t magnitude = magnitude_bits(values[i]);
-    largest = magnitude > largest ? magnitude : largest;
-  }
-  return largest;
-}
-
-template <class Count>
-HWY_INLINE void scale_values(BlockScale scale, float* values, Count count) {
-#pragma omp simd
-  for (int64_t i = 0; i < static_cast<int64_t>(count); ++i)
-    values[i] = apply_scale(scale, values[i]);
-}
-
-// Writes the scales of a span's blocks in turn.
-class ScaleWriter {
- public:
-  HWY_INLINE ScaleWriter(const QuantizeProblem& problem, const Span& span)
-      : element_(type_info(problem.y.type)),
-        type_(type_info(problem.scale.type)),
-        rule_(problem.rule),
-        global_(line_of(problem.global, problem.shape, span).load(0)),
-        scales_(line_of(problem.scale, problem.shape, span)),
-        offset_(scales_.offset(span.first)) {}
-
-  HWY_INLINE BlockScale write(uint32_t amax) {
-    const BlockScale scale = block_scale(element_, type_, rule_, amax, global_);
-    store_whole_code(scales_.base, offset_, type_.bits, scale.code);
-    offset_ += scales_.axis.stride;
-    return scale;
-  }
-
- private:
-  TypeInfo element_;
-  TypeInfo type_;
-  ScaleRule rule_;
-  float global_;
-  Line scales_;
-  int64_t offset_;
-};
-
-void quantize_values(const QuantizeProblem& problem, const Span& span, float* values) {
-  ScaleWriter scales(problem, span);
-  with_block_size(problem.block_size(), [&](auto block) {
-    for (int64_t at = 0; at < span.count; at += block)
-      scale_values(scales.write(largest_magnitude(&values[at], block)), &values[at], block);
-  });
-  store_line(line_of(problem.y, problem.shape, span), span.first, static_cast<int>(span.count),
-             values);
-}
-
-void quantize(const QuantizeProblem& problem, const Span& span) {
-  const Shape& shape = problem.shape;
-  HWY_ALIGN Floats values;
-  if (span.count <= kSpanLength) {
-    load_span(problem.x, shape, span, values);
-    quantize_values(problem, span, values.data());
-    return;
-  }
-
-  // One long block, read twice.
-  const auto for_each_piece = [&](const auto& use) {
-    for (int64_t at = 0; at < span.count; at += kSpanLength) {
-      const Span piece{span.batch, span.row, span.first + at,
-                       std::min<int64_t>(kSpanLength, span.count - at)};
-      load_span(problem.x, shape, piece, values);
-      use(piece);
-    }
-  };
-  uint32_t amax = 0;
-  for_each_piece([&](const Span& piece) {
-    amax = std::max(amax, largest_magnitude(values.data(), piece.count));
-  });
-  const BlockScale scale = ScaleWriter(problem, span).write(amax);
-  for_each_piece([&](const Span& piece) {
-    scale_values(scale, values.data(), piece.count);
-    store_span(problem.y, shape, piece, values);
-  });
 }

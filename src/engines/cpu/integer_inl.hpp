@@ -9,12 +9,15 @@ constexpr int kOffset = 12;
 constexpr Word kOffsets = 0x01010101U * kOffset;
 constexpr int kScaleWord = 8;
 constexpr int kCancelWord = 9;
+constexpr int kIntegerDepth = 1024;
+constexpr int kStripScales = kIntegerDepth / 4;  // Where they start in a row.
 
 template <int kAdded>
 constexpr auto kDoubledFp4 = [] {
   std::array<uint8_t, 16> bytes{};
   for (int code = 0; code < 16; ++code)
-    bytes[code] = static_cast<uint8_t>(static_cast<int>(2 * decode(Fp4::kInfo, code)) + kAdded);
+    bytes[code] =
+        static_cast<uint8_t>(static_cast<int>(2 * blockscale::decode(Fp4::kInfo, code)) + kAdded);
   return bytes;
 }();
 
@@ -24,8 +27,11 @@ struct PairedDot {
 
   static HWY_INLINE Vector apply(Vector offset, Vector plain, Vector sums) {
     Vector products;
-    asm("vpmaddubsw %2, %1, %0" : "=v"(products.raw) : "v"(offset.raw), "v"(plain.raw));
-    return hn::BitCast(Tag(), hn::Add(hn::BitCast(Halves(), sums), hn::BitCast(Halves(), products)));
+    // As one statement, or the compiler reorders the sums and runs out of registers.
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+        : "+v"(sums.raw), "=&v"(products.raw)
+        : "v"(offset.raw), "v"(plain.raw));
+    return sums;
   }
   static HWY_INLINE Vector negated(Vector sums) {
     return hn::BitCast(Tag(), hn::Neg(hn::BitCast(Halves(), sums)));
@@ -49,37 +55,55 @@ struct VnniDot {
   }
 };
 
-// The offset side's scale is an exponent, to add to the bits of the other side's.
-template <class Format, Packing kPacking>
-HWY_NOINLINE void pack_integers(const PackJob& job, Word* words, int64_t pitch) {
-  constexpr bool kIsOffset = kPacking == Packing::kOffsetIntegers;
-  static constexpr auto kScales = [] {
-    std::array<Word, 256> scales{};
-    for (int byte = 0; byte < 256; ++byte) {
-      const float unit = Format::kInfo.bits == 4 ? 0.5F : power_of_two(-Format::kInfo.bias);
-      scales[byte] = kIsOffset ? bits_of(Format::scale(byte)) - bits_of(1)
-                               : bits_of(Format::scale(byte) * unit / 2);
+// A byte for each of the FP4 codes that fill half of a vector.
+template <int kAdded, class Bytes>
+HWY_INLINE void store_doubled(Bytes d, const uint8_t* codes, Word* words) {
+  const hn::Repartition<uint16_t, Bytes> halves;
+  const auto both = hn::PromoteTo(halves, hn::LoadU(hn::Half<Bytes>(), codes));
+  const auto nibbles = hn::And(hn::Or(both, hn::ShiftLeft<4>(both)), hn::Set(halves, 0x0f0f));
+  hn::StoreU(
+      hn::TableLookupBytes(hn::LoadDup128(d, kDoubledFp4<kAdded>.data()), hn::BitCast(d, nibbles)),
+      d, reinterpret_cast<uint8_t*>(words));
+}
+
+using BlockBytes = hn::FixedTag<uint8_t, kBlock>;
+
+// Its scales are exponents, to add to the bits of the other operand's.
+void pack_offset_integers(const PackJob& job, Word* words, int64_t pitch) {
+  constexpr int64_t kTogether = kLanes / kScaleWord;
+  const int64_t blocks = job.depth / kBlock;
+  for (int64_t index = 0; index < job.rows; ++index) {
+    const auto [codes, scales] = code_row<Fp4>(job, index);
+    Word* HWY_RESTRICT out = words + index * pitch;
+    int64_t at = 0;
+#pragma GCC unroll 4
+    for (; at + kTogether <= blocks; at += kTogether)
+      store_doubled<kOffset>(ByteTag(), codes + at * Fp4::kBytes, out + at * kScaleWord);
+    if (at < blocks)
+      store_doubled<kOffset>(BlockBytes(), codes + at * Fp4::kBytes, out + at * kScaleWord);
+    const WordTag d;
+    for (at = 0; at + kLanes <= blocks; at += kLanes) {
+      const auto bytes = hn::PromoteTo(d, hn::LoadU(hn::Rebind<uint8_t, Tag>(), scales + at));
+      hn::StoreU(
+          hn::ShiftLeft<23>(hn::Sub(hn::Max(bytes, hn::Set(d, kLeastTameScale)), hn::Set(d, 127))),
+          d, out + kStripScales + at);
     }
-    return scales;
-  }();
-  const hn::FixedTag<uint8_t, kBlock> d;
-  const hn::FixedTag<uint32_t, kBlock / 4> quads;
-  for_each_block<Format, kPacking>(
+    for (; at < blocks; ++at) out[kStripScales + at] = bits_of(Fp4::scale(scales[at])) - bits_of(1);
+  }
+}
+
+template <class Format>
+void pack_integers(const PackJob& job, Word* words, int64_t pitch) {
+  // Of an integer, times that of the other operand's.
+  constexpr float kUnit = (Format::kInfo.bits == 4 ? 0.5F : power_of_two(-Format::kInfo.bias)) / 2;
+  for_each_block<Format, Packing::kIntegers>(
       job, words, pitch, [&](const uint8_t* codes, const uint8_t* scales, Word* out) {
-        hn::Vec<decltype(d)> bytes;
         if constexpr (Format::kInfo.bits == 4) {
-          const auto nibbles = hn::Shr(hn::BitCast(quads, hn::LoadDup128(d, codes)),
-                                       hn::And(hn::Iota(quads, 0), hn::Set(quads, 4)));
-          bytes = hn::TableLookupBytes(hn::LoadDup128(d, kDoubledFp4<kIsOffset ? kOffset : 0>.data()),
-                                       hn::And(hn::BitCast(d, nibbles), hn::Set(d, 15)));
+          store_doubled<0>(BlockBytes(), codes, out);
         } else {
-          const hn::Half<decltype(d)> half;
-          const auto low = hn::LoadU(half, codes);
-          const auto high = hn::LoadU(half, codes + kBlock / 2);
-          bytes = hn::Combine(d, hn::ConcatOdd(half, high, low), hn::ConcatEven(half, high, low));
+          std::memcpy(out, codes, kBlock);
         }
-        hn::StoreU(hn::BitCast(quads, bytes), quads, out);
-        out[kScaleWord] = kScales[*scales];
+        out[kScaleWord] = bits_of(Format::scale(*scales) * kUnit);
       });
 }
 
@@ -89,8 +113,8 @@ void cancel_offsets(Word* panel, int words, int width) {
     for (int64_t column = 0; column < width; column += kLanes) {
       Word* first = panel + int64_t{block} * width + column;
       Vector sums = hn::Zero(Tag());
-      BLOCKSCALE_UNROLL for (int64_t word = 0; word < kScaleWord; ++word)
-        sums = Dot::apply(broadcast(kOffsets), load_words(first + word * width), sums);
+      BLOCKSCALE_UNROLL for (int64_t word = 0; word < kScaleWord; ++word) sums =
+          Dot::apply(broadcast(kOffsets), load_words(first + word * width), sums);
       store_words(Dot::negated(sums), first + int64_t{kCancelWord} * width);
     }
   }
@@ -99,29 +123,38 @@ void cancel_offsets(Word* panel, int words, int width) {
 template <class Dot>
 struct IntegerTile {
   template <int kRows, int kVectors>
-  static HWY_NOINLINE void multiply(const Products& p, const Word* panel, float* c) {
-    // A block's sums take the registers, so the real ones stay in the first cache.
+  static HWY_NOINLINE void multiply(const Products& p, const Word* panel, float* c,
+                                    Lookahead& lookahead) {
+    // Each sum takes two registers: one for the block, and one for all blocks.
+    if constexpr (kRows * kVectors > kTileRows) {
+      Products half = p;
+      multiply<kRows / 2, kVectors>(half, panel, c, lookahead);
+      half.strip += kRows / 2 * kStripPitch;
+      return multiply<kRows / 2, kVectors>(half, panel, c + kRows / 2 * p.sums_pitch, lookahead);
+    }
     RegisterTile<kRows, kVectors> totals;
     start_tile<kRows, kVectors>(p, totals, c);
-    asm("" : : "r"(&totals) : "memory");
+    Lookahead own = lookahead;
     const int64_t width = p.width;
-    const Word* end = p.strip + p.words;
-    for (const Word* strip = p.strip; strip != end;
-         strip += kIntegerBlockWords, panel += kIntegerBlockWords * width) {
+    const Word* scales = p.strip + kStripScales;
+    const Word* end = scales + p.words / kIntegerBlockWords;
+    for (const Word* strip = p.strip; scales != end;
+         strip += kScaleWord, ++scales, panel += kIntegerBlockWords * width) {
+      own.ask(3);
       RegisterTile<kRows, kVectors> sums;
       for_each_register<kRows, kVectors>([&](int row, int at) {
         sums[row][at] = load_words(panel + kCancelWord * width + at * kLanes);
       });
       BLOCKSCALE_UNROLL for (int64_t word = 0; word < kScaleWord; ++word)
-        add_products<Dot, kRows, kVectors>(sums, strip + word, panel + word * width);
+          add_products<Dot, kRows, kVectors>(sums, strip + word, panel + word * width);
       for_each_register<kRows, kVectors>([&](int row, int at) {
         const auto scale = hn::Add(hn::LoadU(WordTag(), panel + kScaleWord * width + at * kLanes),
-                                   hn::Set(WordTag(), strip[row * kStripPitch + kScaleWord]));
+                                   hn::Set(WordTag(), scales[row * kStripPitch]));
         totals[row][at] =
             hn::MulAdd(Dot::as_floats(sums[row][at]), hn::BitCast(Tag(), scale), totals[row][at]);
       });
-      asm("" : : "r"(&totals) : "memory");
     }
+    lookahead = own;
     store_tile<kRows, kVectors>(p, totals, c);
   }
 };
@@ -133,13 +166,21 @@ struct IntegerStep {
   using Format = Fp4;
   static constexpr int64_t kBlocks = kLanes / 4;
   static constexpr int64_t kWords = 4 * kLanes;
+  struct Decoded {
+    Vector even;
+    Vector odd;
+    Vector scale;
+  };
 
   static HWY_INLINE void arrange(const Word* row, int64_t block, int64_t end, Word* to) {
     std::fill_n(to, kWords, 0);
     for (int64_t at = 0; at < std::min(kBlocks, end - block); ++at) {
       const Word* from = row + (block + at) * kIntegerBlockWords;
-      std::memcpy(to + 4 * at, from, 16);
-      std::memcpy(to + kLanes + 4 * at, from + 4, 16);
+      const hn::Full128<uint8_t> d;
+      const auto low = hn::LoadU(d, reinterpret_cast<const uint8_t*>(from));
+      const auto high = hn::LoadU(d, reinterpret_cast<const uint8_t*>(from + 4));
+      hn::StoreU(hn::ConcatEven(d, high, low), d, reinterpret_cast<uint8_t*>(to + 4 * at));
+      hn::StoreU(hn::ConcatOdd(d, high, low), d, reinterpret_cast<uint8_t*>(to + kLanes + 4 * at));
       std::fill_n(to + 3 * kLanes + 4 * at, 4, from[kScaleWord]);
     }
     const Vector even = Dot::apply(broadcast(kOffsets), load_words(to), hn::Zero(Tag()));
@@ -147,9 +188,7 @@ struct IntegerStep {
                 to + 2 * kLanes);
   }
 
-  template <size_t kPacked>
-  HWY_INLINE void add(const uint8_t* codes, const uint8_t* scales, const Word* packed,
-                      std::array<Vector, kPacked>& sums) const {
+  static HWY_INLINE Decoded decode(const uint8_t* codes, const uint8_t* scales) {
     const ByteTag d;
     const auto doubled = [&](hn::Vec<ByteTag> nibbles) {
       return hn::BitCast(Tag(), hn::TableLookupBytes(hn::LoadDup128(d, kDoubledFp4<kOffset>.data()),
@@ -164,24 +203,15 @@ struct IntegerStep {
     const Word four = load_word<std::conditional_t<kBlocks == 4, uint32_t, uint16_t>>(scales);
     const Vector scale = hn::BitCast(
         Tag(), hn::ShiftRight<1>(hn::TableLookupBytesOr0(hn::Set(WordTag(), four), places)));
-    BLOCKSCALE_UNROLL for (size_t row = 0; row < kPacked; ++row, packed += kWords) {
-      const Vector block = Dot::apply(odd, load_words(packed + kLanes),
-                                      Dot::apply(even, load_words(packed), load_words(packed + 2 * kLanes)));
-      sums[row] = hn::MulAdd(Dot::as_floats(block), hn::Mul(scale, load_words(packed + 3 * kLanes)), sums[row]);
-    }
+    return {even, odd, scale};
   }
 
-  template <size_t kPacked>
-  HWY_INLINE void add_some(const uint8_t* codes, const uint8_t* scales, int64_t blocks,
-                           const Word* packed, std::array<Vector, kPacked>& sums) const {
-    std::array<uint8_t, kBlocks * Fp4::kBytes> own_codes{};
-    std::array<uint8_t, kBlocks> own_scales{};
-    BLOCKSCALE_UNROLL for (int64_t at = 0; at < kBlocks - 1; ++at) {
-      if (at >= blocks) break;
-      std::memcpy(&own_codes[at * Fp4::kBytes], codes + at * Fp4::kBytes, Fp4::kBytes);
-      own_scales[at] = scales[at];
-    }
-    add(own_codes.data(), own_scales.data(), packed, sums);
+  static HWY_INLINE Vector add(const Decoded& values, const Word* packed, Vector sum) {
+    const Vector even =
+        Dot::apply(values.even, load_words(packed), load_words(packed + 2 * kLanes));
+    const Vector both = Dot::apply(values.odd, load_words(packed + kLanes), even);
+    return hn::MulAdd(Dot::as_floats(both), hn::Mul(values.scale, load_words(packed + 3 * kLanes)),
+                      sum);
   }
 };
 
@@ -190,8 +220,8 @@ constexpr Microkernel kIntegerKernel{.strip_packing = Packing::kOffsetIntegers,
                                      .panel_packing = Packing::kIntegers,
                                      .rows = kTileRows,
                                      .lanes = kLanes,
-                                     .strip_depth = 1024,
-                                     .stream_rows = kStreamRows,
+                                     .strip_depth = kIntegerDepth,
+                                     .stream_rows = std::min(kStreamRows, 6),
                                      .multiply = multiply<IntegerTile<Dot>>,
                                      .stream = stream<IntegerStep<Dot>>,
                                      .finish_panel = cancel_offsets<Dot>};

@@ -20,6 +20,7 @@
 // clang-format on
 
 #define BLOCKSCALE_UNROLL _Pragma("GCC unroll 32")
+#define BLOCKSCALE_INLINED __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace blockscale::cpu::HWY_NAMESPACE {
@@ -34,7 +35,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "engines/cpu/vectors_inl.hpp"
 #include "engines/cpu/lines_inl.hpp"
 #include "engines/cpu/transpose_inl.hpp"
+#include "engines/cpu/square_inl.hpp"
 #include "engines/cpu/elementwise_inl.hpp"
+#include "engines/cpu/quantize_inl.hpp"
 #include "engines/cpu/pack_inl.hpp"
 #include "engines/cpu/microkernel_inl.hpp"
 #if HWY_TARGET != HWY_SCALAR
@@ -63,11 +66,11 @@ Microkernel float_kernel() {
 void decode_any(const PackJob& job, Word* words, int64_t pitch) {
   using enum Packing;
 #if BLOCKSCALE_HAS_INTEGER_DOTS
-  if (job.packing == kOffsetIntegers) return pack_integers<Fp4, kOffsetIntegers>(job, words, pitch);
+  if (job.packing == kOffsetIntegers) return pack_offset_integers(job, words, pitch);
   if (job.packing == kIntegers) {
     return job.operand.data.type == Fp4::kType
-               ? pack_integers<Fp4, kIntegers>(job, words, pitch)
-               : pack_integers<BlockFormat<DataType::MXINT8>, kIntegers>(job, words, pitch);
+               ? pack_integers<Fp4>(job, words, pitch)
+               : pack_integers<BlockFormat<DataType::MXINT8>>(job, words, pitch);
   }
 #endif
   visit_format(job.operand, [&]<class Format>(Format) {
@@ -81,8 +84,8 @@ void decode_any(const PackJob& job, Word* words, int64_t pitch) {
 
 Kernels make_kernels(std::string_view name, [[maybe_unused]] bool has_vnni = false,
                      [[maybe_unused]] bool has_bf16 = false) {
-  Kernels kernels{name, load_line, store_line, apply_epilogue, quantize_values, dequantize, quantize,
-                  pointwise, largest_finite, pack_along_k, pack_across_k, transpose};
+  Kernels kernels{name,     load_line, store_line,     apply_epilogue, quantize_values, dequantize,
+                  quantize, pointwise, largest_finite, pack_along_k,   pack_across_k,   transpose};
   kernels.fp32 = float_kernel<Fp32MultiplyAdd>();
 #if HWY_TARGET != HWY_SCALAR
   kernels.has_tame_scales = has_tame_scales;

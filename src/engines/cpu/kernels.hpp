@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <span>
 #include <string_view>
 
@@ -21,19 +22,35 @@ struct Span {
   int64_t count;
 };
 
+// A task's part of an elementwise problem.
+struct Patch {
+  int64_t batch;
+  int64_t first_row;
+  int64_t rows;
+  int64_t first_column;
+  int64_t columns;
+};
+
+// Whether a view steps less from row to row than along one. Kernels then work in squares.
+inline bool runs_across(const View& view, const Shape& shape) {
+  const int64_t down = std::abs(view.stride[shape.rank - 2]);
+  return shape.rows() > 1 && down != 0 && down < std::abs(view.stride[shape.rank - 1]);
+}
+constexpr int64_t kSquareSide = 128;
+
 // Matmul operands are packed into 32-bit words.
 using Word = uint32_t;
 
 // Decoders take this many values at a time: an MX block, or two of NVFP4's.
 constexpr int kBlock = 32;
-// As integers, a block is 8 words of bytes (its even elements, then the odd ones), its scale, and
-// a word that cancels the other operand's offset.
+// As integers, a block is 8 words of bytes, its scale, and a word that cancels the other operand's
+// offset.
 constexpr int kIntegerBlockWords = 10;
 
 enum class Packing : uint8_t {
   kFloats,
   kPairs,           // The BF16 of two neighbours along K.
-  kOffsetIntegers,  // FP4, doubled and made positive.
+  kOffsetIntegers,  // FP4, doubled and made positive. For strips only, with the scales apart.
   kIntegers,
 };
 
@@ -57,6 +74,27 @@ struct PackJob {
 // is turned into panels, in which each word of K has `width` rows side by side.
 constexpr int kStripWords = 512;
 constexpr int64_t kStripPitch = kStripWords + 16;  // So that rows fall into different cache sets.
+
+// Lines of memory that the next strip is packed from. Microkernels ask for them a few at a time, so
+// that they arrive during the products.
+struct Lookahead {
+  uintptr_t next = 0;
+  uintptr_t row_end = 0;
+  int64_t row_bytes = 0;
+  int64_t pitch = 0;
+  int rows = 0;
+
+  BLOCKSCALE_INLINE void ask(int lines) {
+    for (; lines > 0 && rows > 0; --lines) {
+      __builtin_prefetch(reinterpret_cast<void*>(next), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+      next += 64;
+      if (next < row_end) continue;
+      row_end += pitch;
+      next = (row_end - row_bytes) / 64 * 64;
+      --rows;
+    }
+  }
+};
 
 // sums[rows][columns] = or += strip[rows][words] * panels[columns / width][words][width]. All three
 // have room for the microkernel's whole height and width.
@@ -93,10 +131,10 @@ struct Microkernel {
   int rows = 0;
   int lanes = 0;
   int strip_depth = 0;  // It fills at most kStripWords.
-  int word_step = 1;    // `words` is a multiple of this.
+  int word_step = 2;    // `words` is a multiple of this.
   int stream_rows = 0;  // The most for which a stream is the faster.
   // Each may be null.
-  void (*multiply)(const Products& products) = nullptr;
+  void (*multiply)(const Products& products, Lookahead& lookahead) = nullptr;
   void (*stream)(const Stream& stream) = nullptr;
   void (*finish_panel)(Word* panel, int words, int width) = nullptr;
 };
@@ -109,14 +147,13 @@ struct Kernels {
   // From a span's sums to its results, which take the first side's place.
   void (*apply_epilogue)(const MatmulProblem& problem, const Span& span,
                          const std::array<float*, 2>& sides);
-  // Takes `values` for x, and overwrites them.
-  void (*quantize_values)(const QuantizeProblem& problem, const Span& span, float* values);
+  // Takes `values` for x.
+  void (*quantize_values)(const QuantizeProblem& problem, const Span& span, const float* values);
 
-  // Spans have at most kSpanLength columns, or one block where that is longer.
-  void (*dequantize)(const DequantizeProblem& problem, const Span& span);
-  void (*quantize)(const QuantizeProblem& problem, const Span& span);
-  void (*pointwise)(const PointwiseProblem& problem, const Span& span);
-  uint32_t (*largest_finite)(const GlobalScaleProblem& problem, const Span& span);
+  void (*dequantize)(const DequantizeProblem& problem, const Patch& patch);
+  void (*quantize)(const QuantizeProblem& problem, const Patch& patch);
+  void (*pointwise)(const PointwiseProblem& problem, const Patch& patch);
+  uint32_t (*largest_finite)(const GlobalScaleProblem& problem, const Patch& patch);
 
   // For any operand, as floats or pairs. Both return whether every value was fit. The first writes
   // words[row][k], and the second words[k][row], for up to kSpanLength rows.

@@ -32,13 +32,29 @@ template <int kBits>
 HWY_INLINE void pack_codes(const uint8_t* HWY_RESTRICT codes, int count,
                            uint8_t* HWY_RESTRICT bytes) {
   if constexpr (kBits == 4) {
-    for (ptrdiff_t i = 0; i < count / 2; ++i) bytes[i] = codes[2 * i] | (codes[2 * i + 1] << 4);
-  } else {
-    for (ptrdiff_t i = 0; i < count / 4; ++i) {
-      bytes[3 * i] = codes[4 * i] | (codes[4 * i + 1] << 6);
-      bytes[3 * i + 1] = (codes[4 * i + 1] >> 2) | (codes[4 * i + 2] << 4);
-      bytes[3 * i + 2] = (codes[4 * i + 2] >> 4) | (codes[4 * i + 3] << 2);
+    for (ptrdiff_t i = 0; i < count / 2; ++i) {
+      const auto two = load_word<uint16_t>(codes + 2 * i);
+      bytes[i] = static_cast<uint8_t>(two | two >> 4);
     }
+  } else {
+    HWY_ALIGN std::array<uint32_t, kSpanLength / 4> groups;
+    for (ptrdiff_t i = 0; i < count / 4; ++i) {
+      const auto four = load_word<uint32_t>(codes + 4 * i);
+      const uint32_t twos = (four & 0x003f003fU) | (four >> 2 & 0x0fc00fc0U);
+      groups[i] = (twos & 0xfff) | (twos >> 16 << 12);
+    }
+    ptrdiff_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+    // Each store runs on into the next one's place.
+    static constexpr std::array<uint8_t, 16> kThrees{0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14};
+    const hn::Full128<uint8_t> d;
+    for (; i + 6 <= count / 4; i += 4) {
+      hn::StoreU(hn::TableLookupBytes(hn::Load(d, reinterpret_cast<const uint8_t*>(&groups[i])),
+                                      hn::LoadU(d, kThrees.data())),
+                 d, bytes + 3 * i);
+    }
+#endif
+    for (; i < count / 4; ++i) std::memcpy(bytes + 3 * i, &groups[i], 3);
   }
 }
 

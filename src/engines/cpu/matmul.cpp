@@ -66,9 +66,10 @@ class Part {
   void run(int64_t batch, int64_t task) const {
     const int64_t row = task / across_ * tiling_.rows;
     const int64_t column = task % across_ * tiling_.columns;
-    run_tile(problem_, kernels_, route_,
-             {batch, first_row_ + row, static_cast<int>(std::min<int64_t>(tiling_.rows, rows_ - row)),
-              column, static_cast<int>(std::min<int64_t>(tiling_.columns, problem_.n() - column))});
+    run_tile(
+        problem_, kernels_, route_,
+        {batch, first_row_ + row, static_cast<int>(std::min<int64_t>(tiling_.rows, rows_ - row)),
+         column, static_cast<int>(std::min<int64_t>(tiling_.columns, problem_.n() - column))});
   }
 
  private:

@@ -19,11 +19,12 @@ template <class MultiplyAdd, int kRows, int kVectors>
 HWY_INLINE void add_products(RegisterTile<kRows, kVectors>& sums, const Word* strip,
                              const Word* panel) {
   std::array<Vector, kVectors> columns;
-  BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) columns[at] = load_words(panel + at * kLanes);
+  BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) columns[at] =
+      load_words(panel + at * kLanes);
   BLOCKSCALE_UNROLL for (int row = 0; row < kRows; ++row) {
     const Vector value = broadcast(strip[row * kStripPitch]);
-    BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at)
-      sums[row][at] = MultiplyAdd::apply(value, columns[at], sums[row][at]);
+    BLOCKSCALE_UNROLL for (int at = 0; at < kVectors; ++at) sums[row][at] =
+        MultiplyAdd::apply(value, columns[at], sums[row][at]);
   }
 }
 
@@ -41,33 +42,79 @@ HWY_INLINE void store_tile(const Products& p, const RegisterTile<kRows, kVectors
   const bool accumulates = p.accumulates;
   for_each_register<kRows, kVectors>([&](int row, int at) {
     float* out = c + row * pitch + at * kLanes;
-    hn::StoreU(accumulates ? hn::Add(sums[row][at], hn::LoadU(Tag(), out)) : sums[row][at], Tag(), out);
+    hn::StoreU(accumulates ? hn::Add(sums[row][at], hn::LoadU(Tag(), out)) : sums[row][at], Tag(),
+               out);
   });
 }
+
+#if HWY_TARGET != HWY_SCALAR
+HWY_INLINE std::array<Vector, 2> interleaved(const std::array<Vector, 2>& two) {
+  return {hn::InterleaveLower(Tag(), two[0], two[1]), hn::InterleaveUpper(Tag(), two[0], two[1])};
+}
+
+// For a panel of one vector, where a load for each product would be the limit. Each load has two
+// words of K instead, and each sum takes two neighbouring lanes.
+template <class MultiplyAdd, int kRows>
+HWY_INLINE void add_narrow_products(RegisterTile<kRows, 2>& sums, const Word* strip,
+                                    const Word* panel, int64_t width) {
+  const std::array columns = interleaved({load_words(panel), load_words(panel + width)});
+  for_each_register<kRows, 2>([&](int row, int at) {
+    const auto two =
+        load_word<uint64_t>(reinterpret_cast<const uint8_t*>(strip + row * kStripPitch));
+    const Vector values = hn::BitCast(Tag(), hn::Set(hn::Repartition<uint64_t, Tag>(), two));
+    sums[row][at] = MultiplyAdd::apply(values, columns[at], sums[row][at]);
+  });
+}
+#endif
 
 template <class MultiplyAdd>
 struct FloatTile {
   template <int kRows, int kVectors>
-  static HWY_NOINLINE void multiply(const Products& p, const Word* panel, float* c) {
+  static HWY_NOINLINE void multiply(const Products& p, const Word* panel, float* c,
+                                    Lookahead& lookahead) {
+    const int64_t width = p.width;
+    const auto for_each_two_words = [&](const auto& add) BLOCKSCALE_INLINED {
+      const Word* end = p.strip + p.words;
+      Lookahead own = lookahead;
+      for (const Word* strip = p.strip; strip != end; strip += 2, panel += 2 * width) {
+        own.ask(1);
+        add(strip);
+      }
+      lookahead = own;
+    };
     RegisterTile<kRows, kVectors> sums;
     start_tile<kRows, kVectors>(p, sums, c);
-    const int64_t width = p.width;
-    const Word* end = p.strip + p.words;
-#pragma GCC unroll 2
-    for (const Word* strip = p.strip; strip != end; ++strip, panel += width)
+#if HWY_TARGET != HWY_SCALAR
+    if constexpr (kVectors == 1) {
+      RegisterTile<kRows, 2> halves;
+      for_each_register<kRows, 2>([&](int row, int at) { halves[row][at] = hn::Zero(Tag()); });
+      for_each_two_words([&](const Word* strip) BLOCKSCALE_INLINED {
+        add_narrow_products<MultiplyAdd, kRows>(halves, strip, panel, width);
+      });
+      for_each_register<kRows, 1>([&](int row, int) {
+        const auto [first, second] = interleaved(interleaved(halves[row]));
+        sums[row][0] = hn::Add(first, second);
+      });
+      return store_tile<kRows, 1>(p, sums, c);
+    }
+#endif
+    for_each_two_words([&](const Word* strip) BLOCKSCALE_INLINED {
       add_products<MultiplyAdd, kRows, kVectors>(sums, strip, panel);
+      add_products<MultiplyAdd, kRows, kVectors>(sums, strip + 1, panel + width);
+    });
     store_tile<kRows, kVectors>(p, sums, c);
   }
 };
 
 template <class Tile>
-void multiply(const Products& p) {
+void multiply(const Products& p, Lookahead& lookahead) {
   const Word* panel = p.panels;
   for (int column = 0; column < p.columns; column += p.width, panel += p.panel_size) {
     // Heights go in steps of two, and the strip has room for that.
     with_count<kTileRows / 2>((p.rows + 1) / 2, [&]<int kPairs>() {
-      p.columns - column > kLanes ? Tile::template multiply<2 * kPairs, 2>(p, panel, p.sums + column)
-                                  : Tile::template multiply<2 * kPairs, 1>(p, panel, p.sums + column);
+      p.columns - column > kLanes
+          ? Tile::template multiply<2 * kPairs, 2>(p, panel, p.sums + column, lookahead)
+          : Tile::template multiply<2 * kPairs, 1>(p, panel, p.sums + column, lookahead);
     });
   }
 }

@@ -18,7 +18,8 @@ class RunWidener {
         smallest_(job.smallest),
         splits_global_(job.operand.global.across.stride == 0),
         // FP32 kernels take a plain operand as it is, unless a later factor is large.
-        scales_data_(matrix.scale.type != DataType::NOT_SET || job.packing == Packing::kPairs || job.smallest > 0x1p-126F) {}
+        scales_data_(matrix.scale.type != DataType::NOT_SET || job.packing == Packing::kPairs ||
+                     job.smallest > 0x1p-126F) {}
 
   bool all_fit() const { return unfit_ == 0; }
 
@@ -82,7 +83,6 @@ bool copy_pairs(const PackJob& job, Word* words, int64_t pitch) {
     const Line line = job.operand.data.row(job.first_row + row);
     const uint8_t* HWY_RESTRICT from = line.base + 2 * line.offset(job.first_k);
     auto* HWY_RESTRICT to = reinterpret_cast<uint8_t*>(words + row * pitch);
-    for (int64_t at = 0; at < 2 * depth; at += 64) prefetch_to_l2(from + at, 2 * job.rows * job.operand.data.down.stride);
     if (depth % 2 != 0) store_word<uint16_t>(to + 2 * depth, 0);
     for (int64_t at = 0; at < depth; ++at) {
       const auto code = load_word<uint16_t>(from + 2 * at);
@@ -96,7 +96,8 @@ bool copy_pairs(const PackJob& job, Word* words, int64_t pitch) {
 bool pack_along_k(const PackJob& job, Word* words, int64_t pitch) {
   const auto& [data, scale, global] = job.operand;
   if (job.packing == Packing::kPairs && data.type == DataType::BFLOAT16 && data.base != nullptr &&
-      data.across.stride == 1 && scale.type == DataType::NOT_SET && global.type == DataType::NOT_SET)
+      data.across.stride == 1 && scale.type == DataType::NOT_SET &&
+      global.type == DataType::NOT_SET)
     return copy_pairs(job, words, pitch);
   RunWidener widener(job, job.operand);
   HWY_ALIGN std::array<float, kSpanLength + 1> values;
@@ -139,4 +140,3 @@ bool pack_across_k(const PackJob& job, Word* words, int64_t pitch) {
   }
   return widener.all_fit();
 }
-

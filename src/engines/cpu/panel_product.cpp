@@ -25,7 +25,21 @@ Side part_of(Side side, int64_t first_row, int64_t rows, int64_t first_k, int64_
   return side;
 }
 
-int words_of(const Side& side) { return words_for(side.job.packing, static_cast<int>(side.job.depth)); }
+int words_of(const Side& side) {
+  return words_for(side.job.packing, static_cast<int>(side.job.depth));
+}
+
+// Empty for a part past the tile, and unless rows are contiguous.
+Lookahead lookahead_for(const Side& side) {
+  const PackJob& job = side.job;
+  const Matrix& data = job.operand.data;
+  if (data.base == nullptr || data.across.stride != 1) return {};
+  const int bits = type_info(data.type).bits;
+  const uintptr_t first = reinterpret_cast<uintptr_t>(data.base) +
+                          first_byte(data.row(job.first_row).offset(job.first_k), bits);
+  const int64_t bytes = end_byte(job.depth - 1, bits);
+  return {first / 64 * 64, first + bytes, bytes, first_byte(data.down.stride, bits), job.rows};
+}
 
 // To words[row][k].
 bool pack_rows(const Kernels& kernels, const Side& side, Word* words, int64_t pitch) {
@@ -61,7 +75,8 @@ bool pack_panels(const Kernels& kernels, const Side& side, int width, Word* pane
     const Side part = part_of(side, 0, side.job.rows, k, kDepth);
     fits &= kernels.pack_across_k(part.job, across, pitch);
     for (int row = 0; row < side.job.rows; row += width) {
-      Word* out = panels + row / width * panel_size + int64_t{words_for(side.job.packing, k)} * width;
+      Word* out =
+          panels + row / width * panel_size + int64_t{words_for(side.job.packing, k)} * width;
       for (int64_t at = 0; at < words_of(part); ++at)
         std::copy_n(across + at * pitch + row, width, out + at * width);
     }
@@ -89,9 +104,11 @@ bool multiply_panels(const Kernels& kernels, const Microkernel& kernel, const Si
     // Calls visit(where it starts along K, its layer, its words) for each strip's depth.
     const auto all_layers = [&](const auto& visit) {
       Word* layer = layers;
-      for (int64_t k = block; k < std::min(depth, block + block_depth); k += step, layer += layer_size) {
+      for (int64_t k = block; k < std::min(depth, block + block_depth);
+           k += step, layer += layer_size) {
         const int words = words_of(part_of(panels, 0, 1, k, step));
-        if (!visit(k, layer, words, static_cast<int>(round_up(words, kernel.word_step)))) return false;
+        if (!visit(k, layer, words, static_cast<int>(round_up(words, kernel.word_step))))
+          return false;
       }
       return true;
     };
@@ -112,10 +129,12 @@ bool multiply_panels(const Kernels& kernels, const Microkernel& kernel, const Si
         if (!pack_rows(kernels, part, strip, kStripPitch)) return false;
         for (int64_t row = 0; padded > words && row < part.job.rows; ++row)
           std::fill_n(strip + row * kStripPitch + words, padded - words, 0);
+        Lookahead lookahead = lookahead_for(part_of(strips, first + height, height, k, step));
         for (int row = 0; row < part.job.rows; row += kernel.rows) {
           kernel.multiply({std::min(kernel.rows, part.job.rows - row), columns, padded,
                            strip + row * kStripPitch, layer, width, panel_size,
-                           sums.row(first + row), sums.pitch, k > 0});
+                           sums.row(first + row), sums.pitch, k > 0},
+                          lookahead);
         }
         return true;
       });

@@ -36,14 +36,16 @@ Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t
 
   // Strips lie as an operand does that runs along K, and panels as one that runs across it.
   const bool is_a_along = runs_along_k(a, problem.shape);
-  route.is_turned = runs_along_k(b, problem.shape) && (!is_a_along || (m < n && m <= kMostTurnedRows));
+  route.is_turned =
+      runs_along_k(b, problem.shape) && (!is_a_along || (m < n && m <= kMostTurnedRows));
   const auto streams = [&](const Microkernel& kernel, bool is_turned) {
     return (is_turned ? route.decodes_b : route.decodes_a) && kernel.stream != nullptr &&
            (is_turned ? m : n) <= kernel.stream_rows;
   };
   const Microkernel& integer = kernels.integer;
   for (const bool is_turned : {route.is_turned, !route.is_turned}) {
-    const bool is_other_way_faster = is_turned != route.is_turned && streams(*route.kernel, route.is_turned);
+    const bool is_other_way_faster =
+        is_turned != route.is_turned && streams(*route.kernel, route.is_turned);
     if (route.decodes_a && route.decodes_b && !is_other_way_faster &&
         are_small_integers(is_turned ? b : a, is_turned ? a : b) &&
         (integer.multiply != nullptr || streams(integer, is_turned))) {

@@ -2,17 +2,17 @@
 // kernels.cpp.
 
 // Several decoded rows share each load of the packed ones, and give the sums separate chains.
-constexpr int decoded_together(int packed_rows) {
+constexpr int decoded_together(int packed_rows, int vectors_each) {
   if (kRegisters == 16) return packed_rows == 1 ? 4 : 2;
-  return packed_rows <= 4 ? 4 : (packed_rows <= 6 ? 3 : 2);
+  return std::min(4, (kRegisters - 5) / (packed_rows + vectors_each));
 }
 
-// `Step` multiplies Step::kBlocks blocks of one decoded row by all packed ones, which it has
-// arranged, in Step::kWords words each.
+// `Step` decodes Step::kBlocks blocks of a row, and multiplies them by those of a packed row, which
+// it has arranged in Step::kWords words.
 template <class Step, int kPacked>
 HWY_NOINLINE void stream_rows(const Stream& s) {
   using Format = Step::Format;
-  constexpr int kRows = decoded_together(kPacked);
+  constexpr int kRows = decoded_together(kPacked, sizeof(typename Step::Decoded) / sizeof(Vector));
   constexpr int64_t kBytes = Step::kBlocks * Format::kBytes;
   const Step step;
   const PackJob& job = s.decoded;
@@ -27,8 +27,9 @@ HWY_NOINLINE void stream_rows(const Stream& s) {
   }
 
   // Memory is fastest for one stream a thread, so that is how the next rows are asked for.
-  const int64_t ahead = std::max<int64_t>(
-      first_byte(kRows * job.operand.data.down.stride, Format::kInfo.bits), 0) + 2048;
+  const int64_t ahead =
+      std::max<int64_t>(first_byte(kRows * job.operand.data.down.stride, Format::kInfo.bits), 0) +
+      2048;
   for (int64_t first = 0; first < job.rows; first += kRows) {
     std::array<CodeRow, kRows> rows;
     RegisterTile<kRows, kPacked> sums;
@@ -37,19 +38,38 @@ HWY_NOINLINE void stream_rows(const Stream& s) {
       BLOCKSCALE_UNROLL for (Vector& sum : sums[row]) sum = hn::Zero(Tag());
     }
     const Word* packed = s.room;
+    const auto add = [&](const auto& decode_row) BLOCKSCALE_INLINED {
+      // With few registers, the rows take turns.
+      constexpr int kHeld = kRegisters == 16 || kLanes == 4 ? 1 : kRows;
+      BLOCKSCALE_UNROLL for (int row = 0; row < kRows; row += kHeld) {
+        std::array<typename Step::Decoded, kHeld> decoded;
+        BLOCKSCALE_UNROLL for (int at = 0; at < kHeld; ++at) decoded[at] = decode_row(row + at);
+        for_each_register<kPacked, kHeld>([&](int other, int at) {
+          Vector& sum = sums[row + at][other];
+          sum = Step::add(decoded[at], packed + other * Step::kWords, sum);
+        });
+      }
+    };
     for (int64_t at = 0; at < steps; ++at, packed += kPacked * Step::kWords) {
       BLOCKSCALE_UNROLL for (int64_t line = 0; line < kRows * kBytes; line += 64)
-        prefetch_to_l2(rows[0].codes, ahead + at * kRows * kBytes + line);
-      BLOCKSCALE_UNROLL for (int row = 0; row < kRows; ++row) {
-        step.add(rows[row].codes + at * kBytes, rows[row].scales + at * Step::kBlocks * Format::kScales,
-                 packed, sums[row]);
-      }
+          prefetch_to_l2(rows[0].codes, ahead + at * kRows * kBytes + line);
+      if (!Format::kIsMx) prefetch_to_l2(rows[0].scales, ahead / 8 + at * kRows * Format::kScales);
+      add([&](int row) BLOCKSCALE_INLINED {
+        return step.decode(rows[row].codes + at * kBytes,
+                           rows[row].scales + at * Step::kBlocks * Format::kScales);
+      });
     }
-    if (Step::kBlocks > 1 && left > 0) {
-      BLOCKSCALE_UNROLL for (int row = 0; row < kRows; ++row) {
-        step.add_some(rows[row].codes + steps * kBytes, rows[row].scales + steps * Step::kBlocks,
-                      left, packed, sums[row]);
-      }
+    if (left > 0) {
+      add([&](int row) BLOCKSCALE_INLINED {
+        std::array<uint8_t, kBytes> codes{};
+        std::array<uint8_t, Step::kBlocks * Format::kScales> scales{};
+        for (int64_t at = 0; at < Step::kBlocks - 1 && at < left; ++at) {
+          std::memcpy(&codes[at * Format::kBytes],
+                      rows[row].codes + (blocks - left + at) * Format::kBytes, Format::kBytes);
+          scales[at] = rows[row].scales[blocks - left + at];
+        }
+        return step.decode(codes.data(), scales.data());
+      });
     }
     std::array<std::array<float, kPacked>, kRows> totals;
     for_each_register<kRows, kPacked>([&](int row, int at) {
@@ -79,27 +99,25 @@ struct FloatStep {
   using Format = SomeFormat;
   static constexpr int64_t kBlocks = 1;
   static constexpr int64_t kWords = words_for(MultiplyAdd::kPacking, kBlock);
+  using Decoded = std::array<Vector, kWords / kLanes>;
 
   static HWY_INLINE void arrange(const Word* row, int64_t block, int64_t /*end*/, Word* to) {
     Decoder<Format>::template arrange<MultiplyAdd::kPacking>(row + block * kWords, to);
   }
 
-  template <size_t kPacked>
-  HWY_INLINE void add(const uint8_t* codes, const uint8_t* scales, const Word* packed,
-                      std::array<Vector, kPacked>& sums) const {
-    std::array<Vector, kWords / kLanes> values;
+  HWY_INLINE Decoded decode(const uint8_t* codes, const uint8_t* scales) const {
     if constexpr (MultiplyAdd::kPacking == Packing::kFloats) {
-      values = decoder.floats(codes, scales);
+      return decoder.floats(codes, scales);
     } else {
-      values = {hn::BitCast(Tag(), hn::Vec<WordTag>{decoder.pairs(codes, scales)})};
+      return {hn::BitCast(Tag(), hn::Vec<WordTag>{decoder.pairs(codes, scales)})};
     }
-    for_each_register<kWords / kLanes, kPacked>([&](int at, int row) {
-      sums[row] = MultiplyAdd::apply(values[at], load_words(packed + row * kWords + at * kLanes), sums[row]);
-    });
   }
 
-  template <class... Unused>
-  void add_some(const Unused&...) const {}
+  static HWY_INLINE Vector add(const Decoded& values, const Word* packed, Vector sum) {
+    BLOCKSCALE_UNROLL for (size_t at = 0; at < values.size(); ++at) sum =
+        MultiplyAdd::apply(values[at], load_words(packed + at * kLanes), sum);
+    return sum;
+  }
 
   Decoder<Format> decoder;
 };

@@ -55,12 +55,15 @@ class TileSummer {
 
  private:
   Side side_of(const Operand& operand, int64_t first_row, int rows, bool decodes) const {
-    const PackJob job{matrix_at(operand, problem_.shape, tile_.batch), first_row, rows, 0, problem_.k};
+    const PackJob job{matrix_at(operand, problem_.shape, tile_.batch), first_row, rows, 0,
+                      problem_.k};
     return {job, decodes || runs_along_k(operand, problem_.shape),
             decodes && kernels_.has_tame_scales(job)};
   }
 
-  static bool has_global(const Side& side) { return side.job.operand.global.type != DataType::NOT_SET; }
+  static bool has_global(const Side& side) {
+    return side.job.operand.global.type != DataType::NOT_SET;
+  }
   static bool has_late_global(const Side& side) {
     return has_global(side) && side.job.operand.global.across.stride == 0;
   }
@@ -69,9 +72,9 @@ class TileSummer {
 
   // Sums must be normal numbers wherever late global scales could make them so.
   float smallest_beside(const Side& other, const Microkernel& kernel) const {
-    if (lacks_global(other)) return 0x1p-110F;
+    if (lacks_global(other)) return 0x1p-108F;
     const bool flushes = kernel.panel_packing == Packing::kPairs;
-    return flushes && (has_late_global(a_) || has_late_global(b_)) ? 0x1p-62F : 0x1p-126F;
+    return flushes && (has_late_global(a_) || has_late_global(b_)) ? 0x1p-55F : 0x1p-126F;
   }
 
   // Returns false, leaving the sums undefined, if a value does not fit.
@@ -91,7 +94,8 @@ class TileSummer {
       const Sums turned = room_for(turned_buffer, tile_.columns, tile_.rows);
       if (!multiply_panels(kernels_, kernel, strips, panels, turned)) return false;
       kernels_.transpose(reinterpret_cast<const Word*>(turned.first), turned.pitch,
-                         reinterpret_cast<Word*>(sums_.first), sums_.pitch, tile_.columns, tile_.rows);
+                         reinterpret_cast<Word*>(sums_.first), sums_.pitch, tile_.columns,
+                         tile_.rows);
     }
     return (!has_late_global(a_) && !has_late_global(b_)) || apply_late_globals();
   }
@@ -140,7 +144,8 @@ class TileSummer {
     std::array<double, kDepth> a;
     for (int64_t k = 0; k < problem_.k; k += kDepth) {
       const auto depth = static_cast<int>(std::min<int64_t>(kDepth, problem_.k - k));
-      for (int column = 0; column < width; ++column) load_real(b_, column, k, depth, &b[column], width);
+      for (int column = 0; column < width; ++column)
+        load_real(b_, column, k, depth, &b[column], width);
       for (int row = 0; row < tile_.rows; ++row) {
         load_real(a_, row, k, depth, a.data(), 1);
         for (int at = 0; at < depth; ++at) {

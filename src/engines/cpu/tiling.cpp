@@ -9,7 +9,7 @@ namespace blockscale::cpu {
 namespace {
 
 // Each task packs its own panels, so tiles are long to keep that cheap next to the products.
-constexpr int64_t kMostSums = int64_t{256} * 1024;
+constexpr int64_t kMostSums = int64_t{512} * 1024;
 constexpr int kMostStripRows = 2048;
 // Below this many multiply-adds a task is not worth a thread.
 constexpr double kSmallestTask = 1 << 20;
@@ -28,7 +28,7 @@ int64_t panel_bytes() {
 
 Tiling largest_tile(const Route& route, int64_t panel_bytes) {
   auto panel_rows = static_cast<int>(std::clamp<int64_t>(
-      panel_bytes / strip_row_bytes(*route.kernel) / kColumnStep * kColumnStep, kColumnStep,
+      2 * panel_bytes / strip_row_bytes(*route.kernel) / kColumnStep * kColumnStep, kColumnStep,
       kSpanLength));
   if (getenv("X_P")) panel_rows = atoi(getenv("X_P"));
   auto strip_rows = static_cast<int>(
@@ -37,7 +37,8 @@ Tiling largest_tile(const Route& route, int64_t panel_bytes) {
   return route.is_turned ? Tiling{panel_rows, strip_rows} : Tiling{strip_rows, panel_rows};
 }
 
-Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int64_t k, int threads) {
+Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int64_t k,
+                     int threads) {
   int64_t down = ceil_div(m, largest.rows);
   int64_t across = ceil_div(n, largest.columns);
   const auto rows = [&] { return std::min(m, round_up(ceil_div(m, down), kColumnStep / 2)); };
@@ -45,7 +46,8 @@ Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int6
   // The threads' time, counting each round of tasks as whole tiles, is near the least possible.
   const auto is_balanced = [&] {
     const int64_t tasks = batches * ceil_div(m, rows()) * ceil_div(n, columns());
-    return static_cast<double>(round_up(tasks, threads)) * static_cast<double>(rows() * columns()) <=
+    return static_cast<double>(round_up(tasks, threads)) *
+               static_cast<double>(rows() * columns()) <=
            1.1 * static_cast<double>(batches * m * round_up(n, kColumnStep));
   };
   // Few rows still pay for reading b, as if there were about 4 more.

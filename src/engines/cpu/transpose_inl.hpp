@@ -20,7 +20,8 @@ HWY_INLINE hn::Vec<D> load_fours(D d, const Word* from, int64_t pitch) {
 }
 
 // Four columns of kLanes rows.
-HWY_INLINE void transpose_columns(const Word* from, int64_t from_pitch, Word* to, int64_t to_pitch) {
+HWY_INLINE void transpose_columns(const Word* from, int64_t from_pitch, Word* to,
+                                  int64_t to_pitch) {
   const WordTag d;
   const auto row = [&](int at) { return load_fours(d, from + at * from_pitch, from_pitch); };
   const std::array rows{row(0), row(1), row(2), row(3)};
@@ -40,8 +41,10 @@ void transpose(const Word* from, int64_t from_pitch, Word* to, int64_t to_pitch,
   constexpr int kLine = 16;
   for (int64_t left = 0; left < columns; left += kLine) {
     for (int64_t row = 0; row < rows; row += kLanes) {
-      for (int64_t column = left; column < std::min<int64_t>(columns, left + kLine); column += kSquare)
-        transpose_columns(from + row * from_pitch + column, from_pitch, to + column * to_pitch + row, to_pitch);
+      for (int64_t column = left; column < std::min<int64_t>(columns, left + kLine);
+           column += kSquare)
+        transpose_columns(from + row * from_pitch + column, from_pitch,
+                          to + column * to_pitch + row, to_pitch);
     }
   }
 }

@@ -24,7 +24,15 @@ HWY_INLINE void prefetch_to_l2(const void* near, int64_t ahead) {
 
 struct Fp32MultiplyAdd {
   static constexpr Packing kPacking = Packing::kFloats;
-  static HWY_INLINE Vector apply(Vector a, Vector b, Vector sum) { return hn::MulAdd(a, b, sum); }
+  static HWY_INLINE Vector apply(Vector a, Vector b, Vector sum) {
+#if HWY_TARGET == HWY_AVX3
+    // With the intrinsic, GCC 12 may keep an operand in memory though registers are free.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+#else
+    return hn::MulAdd(a, b, sum);
+#endif
+  }
 };
 
 #if HWY_TARGET == HWY_AVX3

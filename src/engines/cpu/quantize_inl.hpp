@@ -1,0 +1,203 @@
+// Quantize. Blocks are divided by their scales as FP32, and then stored as any values are. Part of
+// kernels.cpp.
+
+HWY_INLINE uint32_t largest_magnitude(const float* values, int64_t count) {
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) largest = std::max(largest, magnitude_bits(values[i]));
+  return largest;
+}
+
+// Of kBlocks neighbouring blocks, each in kLanes / kBlocks lanes.
+template <int64_t kSize, int64_t kBlocks>
+HWY_INLINE hn::Vec<WordTag> largest_magnitudes(const float* values) {
+  const WordTag d;
+  if constexpr (kBlocks == 1) {
+    auto largest = hn::Zero(d);
+    BLOCKSCALE_UNROLL for (int64_t at = 0; at < kSize; at += kLanes) largest =
+        hn::Max(largest, hn::BitCast(d, hn::Abs(hn::LoadU(Tag(), values + at))));
+    return largest;
+  } else {
+    const auto low = largest_magnitudes<kSize, kBlocks / 2>(values);
+    const auto high = largest_magnitudes<kSize, kBlocks / 2>(values + kSize * kBlocks / 2);
+    return hn::Max(ConcatEven(d, high, low), ConcatOdd(d, high, low));
+  }
+}
+
+// A run's blocks: their global scales, and the codes of their own.
+struct BlockScales {
+  HWY_ALIGN Floats globals;
+  HWY_ALIGN std::array<uint32_t, kSpanLength> codes;
+};
+
+// The scales of many blocks are worked out in vectors. It reads values past the last block.
+template <int64_t kSize, DataType kScale>
+HWY_NOINLINE void scale_named_blocks(TypeInfo element, ScaleRule rule, float* HWY_RESTRICT values,
+                                     int64_t blocks, BlockScales& HWY_RESTRICT scales) {
+  constexpr bool kDivides = kScale != DataType::FP8_E8M0;
+  HWY_ALIGN std::array<uint32_t, kSpanLength / kSize> largest;
+  HWY_ALIGN std::array<float, kSpanLength / kSize> operands;
+  HWY_ALIGN std::array<uint32_t, kSpanLength / kSize> kept;
+  for (int64_t first = 0; first < blocks; first += kLanes)
+    hn::Store(largest_magnitudes<kSize, kLanes>(values + first * kSize), WordTag(),
+              &largest[first]);
+  const int64_t padded = round_up(blocks, kLanes);
+#pragma GCC unroll 1
+  for (int64_t at = 0; at < padded; ++at) {
+    // If it were constant, GCC 12 would keep it in memory and not vectorise.
+    BlockScale scale = kDivides ? two_level_scale(element, largest[at], scales.globals[at])
+                                : power_of_two_scale(element, rule, largest[at]);
+    scales.codes[at] = scale.code;
+    operands[at] = scale.operand;
+    kept[at] = scale.is_nan ? 0 : ~0U;
+  }
+  for (int64_t block = 0; block < blocks; ++block) {
+    const Vector operand = hn::Set(Tag(), operands[block]);
+    BLOCKSCALE_UNROLL for (int64_t at = 0; at < kSize; at += kLanes, values += kLanes) {
+      const Vector x = hn::LoadU(Tag(), values);
+      const Vector scaled = kDivides ? hn::Div(x, operand) : hn::Mul(x, operand);
+      hn::StoreU(hn::And(scaled, broadcast(kept[block])), Tag(), values);
+    }
+  }
+}
+
+// For up to kSpanLength values, in room for that many.
+void scale_blocks(const QuantizeProblem& problem, float* values, int64_t count,
+                  BlockScales& scales) {
+  using enum DataType;
+  const TypeInfo element = type_info(problem.y.type);
+  const int64_t size = problem.block_size();
+  if (size == 32 && problem.scale.type == FP8_E8M0)
+    return scale_named_blocks<32, FP8_E8M0>(element, problem.rule, values, count / 32, scales);
+  if (size == 16 && problem.scale.type == FP8_E4M3)
+    return scale_named_blocks<16, FP8_E4M3>(element, problem.rule, values, count / 16, scales);
+  for (int64_t block = 0; block < count / size; ++block, values += size) {
+    const BlockScale scale = block_scale(element, type_info(problem.scale.type), problem.rule,
+                                         largest_magnitude(values, size), scales.globals[block]);
+    scales.codes[block] = scale.code;
+    for (int64_t at = 0; at < size; ++at) values[at] = apply_scale(scale, values[at]);
+  }
+}
+
+HWY_INLINE void store_scales(const Line& line, int64_t first, int64_t count,
+                             const uint32_t* codes) {
+  const int bits = type_info(line.type).bits;
+  const int64_t start = line.offset(first);
+  uint8_t* HWY_RESTRICT base = line.base;
+  if (bits == 8 && line.axis.stride == 1) {
+    for (int64_t at = 0; at < count; ++at) base[start + at] = static_cast<uint8_t>(codes[at]);
+    return;
+  }
+  for (int64_t at = 0; at < count; ++at)
+    store_whole_code(base, start + at * line.axis.stride, bits, codes[at]);
+}
+
+// Quantizes the spans of one row.
+class RowQuantizer {
+ public:
+  RowQuantizer(const QuantizeProblem& problem, const Span& span)
+      : problem_(problem),
+        codes_(line_of(problem.y, problem.shape, span)),
+        scale_line_(line_of(problem.scale, problem.shape, span)) {
+    const int64_t blocks = std::max<int64_t>(kSpanLength / problem.block_size(), kLanes);
+    std::fill_n(scales_.globals.begin(), blocks,
+                line_of(problem.global, problem.shape, span).load(0));
+  }
+
+  // `values` has room for kSpanLength, and is overwritten.
+  void run(int64_t first, int count, float* values) {
+    scale_blocks(problem_, values, count, scales_);
+    store_scales(scale_line_, first, quotient(count, problem_.block_size()), scales_.codes.data());
+    store_line(codes_, first, count, values);
+  }
+
+  // It is read twice.
+  void run_long_block(const Line& x, int64_t first) {
+    HWY_ALIGN Floats values;
+    const auto for_each_piece = [&](const auto& use) {
+      for (int64_t at = first; at < first + problem_.block_size(); at += kSpanLength) {
+        const auto count =
+            static_cast<int>(std::min<int64_t>(kSpanLength, first + problem_.block_size() - at));
+        load_line(x, at, count, values.data());
+        use(at, count);
+      }
+    };
+    uint32_t amax = 0;
+    for_each_piece([&](int64_t, int count) {
+      amax = std::max(amax, largest_magnitude(values.data(), count));
+    });
+    const BlockScale scale = block_scale(type_info(codes_.type), type_info(scale_line_.type),
+                                         problem_.rule, amax, scales_.globals[0]);
+    store_scales(scale_line_, first, 1, &scale.code);
+    for_each_piece([&](int64_t at, int count) {
+      for (int i = 0; i < count; ++i) values[i] = apply_scale(scale, values[i]);
+      store_line(codes_, at, count, values.data());
+    });
+  }
+
+ private:
+  const QuantizeProblem& problem_;
+  Line codes_;
+  Line scale_line_;
+  BlockScales scales_;
+};
+
+void quantize_values(const QuantizeProblem& problem, const Span& span, const float* values) {
+  HWY_ALIGN Floats own{};
+  std::copy_n(values, span.count, own.begin());
+  RowQuantizer(problem, span).run(span.first, static_cast<int>(span.count), own.data());
+}
+
+// For x that runs across the blocks, which divide a square's side.
+void quantize_square(const QuantizeProblem& problem, const Patch& patch, Square& square) {
+  const Shape& shape = problem.shape;
+  const Matrix x = matrix_at(problem.x, shape, patch.batch).transposed();
+  square.fill_by_columns(patch, [&](int64_t column, float* values) {
+    prefetch_line(x.row(column + kColumnsAhead), patch.first_row, patch.rows);
+    load_line(x.row(column), patch.first_row, static_cast<int>(patch.rows), values);
+  });
+  const Matrix globals = matrix_at(problem.global, shape, patch.batch);
+  const Matrix scale_matrix = matrix_at(problem.scale, shape, patch.batch);
+  const int64_t each_row = kSquareSide / problem.block_size();
+  const int64_t blocks = patch.columns / problem.block_size();
+  constexpr int64_t kTogether = kSpanLength / kSquareSide;
+  BlockScales scales{};
+  for (int64_t first = 0; first < patch.rows; first += kTogether) {
+    const int64_t rows = std::min(kTogether, patch.rows - first);
+    for (int64_t row = 0; row < rows; ++row) {
+      std::fill_n(&scales.globals[row * each_row], each_row,
+                  globals.row(patch.first_row + first + row).load(0));
+    }
+    scale_blocks(problem, square.row(first), rows * kSquareSide, scales);
+    for (int64_t row = 0; row < rows; ++row) {
+      store_scales(scale_matrix.row(patch.first_row + first + row), patch.first_column, blocks,
+                   &scales.codes[row * each_row]);
+    }
+  }
+  square.store(matrix_at(problem.y, shape, patch.batch), patch);
+}
+
+void quantize(const QuantizeProblem& problem, const Patch& patch) {
+  const int64_t size = problem.block_size();
+  if (runs_across(problem.x, problem.shape) && kSquareSide % size == 0) {
+    Square square{};
+    for_each_square(patch, [&](const Patch& part) { quantize_square(problem, part, square); });
+    return;
+  }
+  HWY_ALIGN Floats values{};
+  const int64_t step = std::max<int64_t>(kSpanLength / size, 1) * size;
+  const int64_t end = patch.first_column + patch.columns;
+  for (Span row{patch.batch, patch.first_row}; row.row < patch.first_row + patch.rows; ++row.row) {
+    const Line x = line_of(problem.x, problem.shape, row);
+    RowQuantizer quantizer(problem, row);
+    for (int64_t first = patch.first_column; first < end; first += step) {
+      if (size > kSpanLength) {
+        quantizer.run_long_block(x, first);
+        continue;
+      }
+      const auto count = static_cast<int>(std::min(step, end - first));
+      prefetch_line(x, first + 4 * step, count);
+      load_line(x, first, count, values.data());
+      quantizer.run(first, count, values.data());
+    }
+  }
+}
