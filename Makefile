@@ -45,6 +45,7 @@ bench: build-all
 	cmake --build $(BUILD) --target cpu_limits
 	PYTHONPATH=python $(VENV)/bin/python bench/matmul.py --cpu-limits $(BUILD)/bench/cpu_limits
 	PYTHONPATH=python $(VENV)/bin/python bench/quantize.py
+	PYTHONPATH=python $(VENV)/bin/python bench/cpu.py
 	PYTHONPATH=python $(VENV)/bin/python bench/fusion.py
 	if nvidia-smi >/dev/null 2>&1; then PYTHONPATH=python $(VENV)/bin/python bench/serving.py; fi
 

@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOSTRIP NOMINSIZE NB_SUPPRESS_WARNINGS bindings.cpp shortcuts.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS bindings.cpp shortcuts.cpp)
 target_link_libraries(_core PRIVATE blockscale_objects)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

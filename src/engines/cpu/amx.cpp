@@ -103,6 +103,7 @@ bool add_amx(Kernels& kernels) {
   kernel.rows = 2 * kSide;
   kernel.strip_depth = 512;
   kernel.word_step = kSide;
+  kernel.most_sums = 256 * 1024;  // At this rate they must stay in the second cache.
   kernel.multiply = multiply;
   // BF16 tiles hold the integers too, and are faster than vectors that stop for each block's scale.
   kernel.stream_rows = kernels.integer.stream_rows = 4;

@@ -133,6 +133,8 @@ struct Microkernel {
   int strip_depth = 0;  // It fills at most kStripWords.
   int word_step = 2;    // `words` is a multiple of this.
   int stream_rows = 0;  // The most for which a stream is the faster.
+  // Each task packs its own operands, so tiles are large to keep that cheap next to the products.
+  int most_sums = 512 * 1024;
   // Each may be null.
   void (*multiply)(const Products& products, Lookahead& lookahead) = nullptr;
   void (*stream)(const Stream& stream) = nullptr;

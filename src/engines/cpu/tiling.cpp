@@ -3,13 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace blockscale::cpu {
 namespace {
 
-// Each task packs its own panels, so tiles are long to keep that cheap next to the products.
-constexpr int64_t kMostSums = int64_t{512} * 1024;
 constexpr int kMostStripRows = 2048;
 // Below this many multiply-adds a task is not worth a thread.
 constexpr double kSmallestTask = 1 << 20;
@@ -21,19 +18,16 @@ int64_t strip_row_bytes(const Microkernel& kernel) {
 }  // namespace
 
 int64_t panel_bytes() {
-  if (getenv("X_PB")) return atoi(getenv("X_PB")) << 10;
   static const int64_t cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  return std::clamp<int64_t>(cache / 2, 256 << 10, 1 << 20);
+  return std::clamp<int64_t>(cache / 2, 256 << 10, 512 << 10);
 }
 
 Tiling largest_tile(const Route& route, int64_t panel_bytes) {
-  auto panel_rows = static_cast<int>(std::clamp<int64_t>(
+  const auto panel_rows = static_cast<int>(std::clamp<int64_t>(
       2 * panel_bytes / strip_row_bytes(*route.kernel) / kColumnStep * kColumnStep, kColumnStep,
       kSpanLength));
-  if (getenv("X_P")) panel_rows = atoi(getenv("X_P"));
-  auto strip_rows = static_cast<int>(
-      std::min<int64_t>(kMostSums / panel_rows / kColumnStep * kColumnStep, kMostStripRows));
-  if (getenv("X_R")) strip_rows = atoi(getenv("X_R"));
+  const auto strip_rows = static_cast<int>(
+      std::min(route.kernel->most_sums / panel_rows / kColumnStep * kColumnStep, kMostStripRows));
   return route.is_turned ? Tiling{panel_rows, strip_rows} : Tiling{strip_rows, panel_rows};
 }
 

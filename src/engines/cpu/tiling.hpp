@@ -14,7 +14,7 @@ struct Tiling {
 // Every microkernel's width divides this, and a gate leaves whole blocks of it.
 constexpr int kColumnStep = 64;
 
-// Half of a core's second cache, which a task's panels may fill.
+// The part of a core's second cache that a task's panels are meant to fill.
 int64_t panel_bytes();
 
 // A task's share of the panels' operand has at most kSpanLength rows.
