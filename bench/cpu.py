@@ -9,7 +9,7 @@ import torch
 import blockscale as bs
 from matmul import Case, our_calls
 from quantize import check
-from timing import Call, device_name, race, read_bandwidth
+from timing import Call, device_name, race
 
 CASES = [
     Case("bfloat16", "mxfp4"),
@@ -19,6 +19,12 @@ CASES = [
 ]
 FLOAT32 = Case("float32", "mxfp4", out="float32")
 SHAPES = [(4, 4096, 4096), (16, 4096, 4096), (128, 4096, 4096), (2048, 2048, 2048)]
+
+
+@functools.cache
+def memory() -> Any:
+    """Summing it shows the read bandwidth of the moment."""
+    return torch.randn(1 << 27)
 
 
 def random(*shape: int) -> Any:
@@ -39,7 +45,7 @@ def copies(w: Any, m: int) -> list[Any]:
 def compare(m: int, n: int, k: int, cases: list[Case], rounds: int = 11) -> dict[Any, float]:
     """Seconds for each case, and for PyTorch in each plain type that a case's result has."""
     x, w = random(m, k), random(n, k)
-    contenders: dict[Any, list[Call]] = {}
+    contenders: dict[Any, list[Call]] = {"read": [memory().sum]} if m == 1 else {}
     for name in {case.out for case in cases}:
         a, b = (each.to(getattr(torch, name)) for each in (x, w))
         contenders[name] = [functools.partial(torch.mm, a, own.T) for own in copies(b, m)]
@@ -53,15 +59,16 @@ def compare(m: int, n: int, k: int, cases: list[Case], rounds: int = 11) -> dict
     return dict(times)
 
 
-def one_row(bandwidth: float) -> None:
+def one_row() -> None:
     n, k = 4096, 14336
     print(f"\nM = 1, N = {n}, K = {k}: share of read bandwidth, by the activations' type")
     for form in bs.FORMATS:
         cases = [Case(x, form) for x in ("bfloat16", "float32", "mxint8")]
-        times = compare(1, n, k, cases, rounds=5)
-        size = n * k / 32 * bs.quantize(random(1, 1 << 16), form).nbytes / 2048
+        times = compare(1, n, k, cases, rounds=7)
+        bandwidth = memory().nbytes / times["read"]
+        size = n * bs.quantize(random(1, k), form).nbytes
         shares = (f"{case.x} {size / times[case] / bandwidth:4.0%}" for case in cases)
-        print(f"{form:12}", *shares, sep="   ", flush=True)
+        print(f"{form:12}", *shares, f"of {bandwidth / 1e9:.0f} GB/s", sep="   ", flush=True)
 
 
 def many_rows() -> None:
@@ -86,7 +93,7 @@ def threads() -> None:
         print(f"{count:8}{first:14.2f}", *(f"{rate:17.2f}" for rate in others), flush=True)
 
 
-def quantizing(bandwidth: float) -> None:
+def quantizing() -> None:
     print("\nQuantize, 4096 x 4096: input as a share of read bandwidth")
     columns = [(dtype, axis) for axis in (1, 0) for dtype in ("float32", "bfloat16")]
     print(f"{'':12}", *(f"{dtype + ('', ' across')[1 - axis]:>16}" for dtype, axis in columns))
@@ -101,7 +108,8 @@ def quantizing(bandwidth: float) -> None:
                     functools.partial(bs.quantize, x, form, axis, "rceil", q.global_scale, q)
                 )
             check(q, x)
-        times = race(contenders, "cpu", 7)
+        times = race({**contenders, "read": [memory().sum]}, "cpu", 7)
+        bandwidth = memory().nbytes / times.pop("read")
         shares = (inputs[key[0]][0].nbytes / each / bandwidth for key, each in times.items())
         print(f"{form:12}", *(f"{share:16.0%}" for share in shares), flush=True)
 
@@ -112,14 +120,13 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     chosen = parser.parse_args().parts
     torch.manual_seed(0)
-    bandwidth = read_bandwidth("cpu")
-    print(f"{device_name('cpu')}; memory reads at {bandwidth / 1e9:.0f} GB/s")
+    print(device_name("cpu"))
     if "row" in chosen:
-        one_row(bandwidth)
+        one_row()
     if "rows" in chosen:
         many_rows()
     if "quantize" in chosen:
-        quantizing(bandwidth)
+        quantizing()
     if "threads" in chosen:
         threads()
 

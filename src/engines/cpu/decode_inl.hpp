@@ -175,7 +175,7 @@ HWY_INLINE void for_each_block(const PackJob& job, Word* words, int64_t pitch, c
     const auto [codes, scales] = code_row<Format>(job, index);
     Word* out = words + index * pitch;
     // No check of NVFP4's scales has brought them into the cache.
-    if (!Format::kIsMx) prefetch_to_l2(scales, job.rows * job.operand.scale.down.stride + 63);
+    if (!Format::kIsMx) prefetch(scales, job.rows * job.operand.scale.down.stride + 63);
 #pragma GCC unroll 4
     for (int64_t at = 0; at < blocks; ++at)
       write(codes + at * Format::kBytes, scales + at * Format::kScales, out + at * kWords);

@@ -14,13 +14,13 @@ namespace {
 constexpr int64_t kTaskElements = int64_t{128} * 1024;
 
 // `input` is the view that is read most. A task reads one long stream of it, or if it runs across
-// the rows, a few squares.
+// the rows, a part that is long both ways.
 template <class Visit>
 void for_each_patch(const Shape& shape, const View& input, int64_t multiple, const Visit& visit) {
-  const int64_t least_rows = runs_across(input, shape) ? kTaskElements / kSquareSide / 2 : 1;
+  const int64_t least_rows = runs_across(input, shape) ? 512 : 1;
   const int64_t rows =
       std::min(std::max(kTaskElements / shape.columns(), least_rows), shape.rows());
-  const int64_t columns = round_up(round_up(kTaskElements / rows, kSquareSide), multiple);
+  const int64_t columns = round_up(round_up(kTaskElements / rows, 128), multiple);
   const int64_t down = ceil_div(shape.rows(), rows);
   const int64_t across = ceil_div(shape.columns(), columns);
   const int64_t batches = std::max<int64_t>(kTaskElements / (shape.rows() * shape.columns()), 1);

@@ -36,19 +36,40 @@ void dequantize_run(const OperandMatrix& x, int64_t row, int64_t first, int coun
   for (int i = 0; i < count; ++i) values[i] = dequantized(values[i], scales[i], globals[i]);
 }
 
+// The values change direction in squares. `x` has a row for each of the patch's columns.
+void dequantize_across(const OperandMatrix& x, const Matrix& y, const Patch& patch) {
+  constexpr int64_t kSide = 128;
+  constexpr int64_t kBand = 16;
+  HWY_ALIGN std::array<float, kBand * kSide> band;
+  HWY_ALIGN std::array<float, kSide * kSide> square;
+  const int64_t end_row = patch.first_row + patch.rows;
+  const int64_t end = patch.first_column + patch.columns;
+  for (int64_t first = patch.first_column; first < end; first += kSide) {
+    const auto columns = static_cast<int>(std::min(kSide, end - first));
+    for (int64_t row = patch.first_row; row < end_row; row += kSide) {
+      const auto rows = static_cast<int>(std::min(kSide, end_row - row));
+      for (int64_t done = 0; done < columns; done += kBand) {
+        const auto count = static_cast<int>(std::min(kBand, columns - done));
+        for (int64_t at = 0; at < count; ++at) {
+          prefetch_line(x.data.row(first + done + at + kBand), row, rows);
+          dequantize_run(x, first + done + at, row, rows, &band[at * kSide]);
+        }
+        transpose(reinterpret_cast<const Word*>(band.data()), kSide,
+                  reinterpret_cast<Word*>(&square[done]), kSide, count, rows);
+      }
+      for (int64_t at = 0; at < rows; ++at) {
+        prefetch_line(y.row(row + at + kBand), first, columns);
+        store_line(y.row(row + at), first, columns, &square[at * kSide]);
+      }
+    }
+  }
+}
+
 void dequantize(const DequantizeProblem& problem, const Patch& patch) {
   const OperandMatrix x = matrix_at(problem.x, problem.shape, patch.batch);
   const Matrix y = matrix_at(problem.y, problem.shape, patch.batch);
   if (runs_across(problem.x.data, problem.shape)) {
-    const OperandMatrix turned = x.transposed();
-    Square square;
-    for_each_square(patch, [&](const Patch& part) {
-      square.fill_by_columns(part, [&](int64_t column, float* values) {
-        prefetch_line(turned.data.row(column + kColumnsAhead), part.first_row, part.rows);
-        dequantize_run(turned, column, part.first_row, static_cast<int>(part.rows), values);
-      });
-      square.store(y, part);
-    });
+    dequantize_across(x.transposed(), y, patch);
     return;
   }
   HWY_ALIGN Floats values;

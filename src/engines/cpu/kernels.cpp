@@ -35,9 +35,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "engines/cpu/vectors_inl.hpp"
 #include "engines/cpu/lines_inl.hpp"
 #include "engines/cpu/transpose_inl.hpp"
-#include "engines/cpu/square_inl.hpp"
 #include "engines/cpu/elementwise_inl.hpp"
 #include "engines/cpu/quantize_inl.hpp"
+#include "engines/cpu/quantize_across_inl.hpp"
 #include "engines/cpu/pack_inl.hpp"
 #include "engines/cpu/microkernel_inl.hpp"
 #if HWY_TARGET != HWY_SCALAR

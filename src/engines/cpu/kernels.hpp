@@ -31,12 +31,11 @@ struct Patch {
   int64_t columns;
 };
 
-// Whether a view steps less from row to row than along one. Kernels then work in squares.
+// Whether a view steps less from row to row than along one.
 inline bool runs_across(const View& view, const Shape& shape) {
   const int64_t down = std::abs(view.stride[shape.rank - 2]);
   return shape.rows() > 1 && down != 0 && down < std::abs(view.stride[shape.rank - 1]);
 }
-constexpr int64_t kSquareSide = 128;
 
 // Matmul operands are packed into 32-bit words.
 using Word = uint32_t;
@@ -165,7 +164,7 @@ struct Kernels {
   void (*transpose)(const Word* from, int64_t from_pitch, Word* to, int64_t to_pitch, int rows,
                     int columns);
   // For operands that pass can_decode(); null without vectors. The second writes words[row][k] and
-  // leaves global scales out. It and streams need the first to be true.
+  // leaves global scales out. What it and streams give holds only if the first is true.
   bool (*has_tame_scales)(const PackJob& job);
   void (*decode)(const PackJob& job, Word* words, int64_t pitch);
 

@@ -93,27 +93,49 @@ HWY_NOINLINE void load_run(const uint8_t* base, int64_t start, int64_t stride, i
   for (int i = end; i < count; ++i) load_one(i);
 }
 
-template <DataType kType>
-HWY_NOINLINE void store_run(uint8_t* base, int64_t start, int64_t stride, int count,
-                            const float* HWY_RESTRICT values) {
-  static constexpr TypeInfo kInfo = type_info(kType);
-  const auto [begin, end] = aligned_part(start, stride, count, kInfo.bits);
-  uint8_t* HWY_RESTRICT bytes = base + first_byte(start + begin, kInfo.bits);
-  const float* HWY_RESTRICT aligned = values + begin;
-  if constexpr (kInfo.bits >= 8) {
-    for (int i = 0; i < end - begin; ++i)
-      store_whole_code(bytes, i, kInfo.bits, encode(kInfo, aligned[i]));
+// Codes of a byte each, into a line of at most 8 bits.
+template <int kBits>
+HWY_INLINE void store_codes(const Line& line, int64_t first, int count, const uint8_t* codes) {
+  const int64_t start = line.offset(first);
+  const auto [begin, end] = aligned_part(start, line.axis.stride, count, kBits);
+  uint8_t* bytes = line.base + first_byte(start + begin, kBits);
+  if constexpr (kBits == 8) {
+    std::memcpy(bytes, codes, end);
   } else {
-    HWY_ALIGN std::array<uint8_t, kSpanLength> codes;
-    for (int i = 0; i < end - begin; ++i)
-      codes[i] = static_cast<uint8_t>(encode(kInfo, aligned[i]));
-    pack_codes<kInfo.bits>(codes.data(), end - begin, bytes);
+    pack_codes<kBits>(codes + begin, end - begin, bytes);
   }
   const auto store_one = [&](int i) {
-    store_code(base, start + i * stride, kInfo.bits, encode(kInfo, values[i]));
+    store_code(line.base, start + i * line.axis.stride, kBits, codes[i]);
   };
   for (int i = 0; i < begin; ++i) store_one(i);
   for (int i = end; i < count; ++i) store_one(i);
+}
+
+template <DataType kType>
+HWY_NOINLINE void store_run(const Line& line, int64_t first, int count,
+                            const float* HWY_RESTRICT values) {
+  static constexpr TypeInfo kInfo = type_info(kType);
+  if constexpr (kInfo.bits < 8) {
+    HWY_ALIGN std::array<uint8_t, kSpanLength> codes;
+    for (int i = 0; i < count; ++i) codes[i] = static_cast<uint8_t>(encode(kInfo, values[i]));
+    store_codes<kInfo.bits>(line, first, count, codes.data());
+  } else {
+    uint8_t* HWY_RESTRICT bytes = line.base + first_byte(line.offset(first), kInfo.bits);
+    const auto store_each = [&](int64_t stride) BLOCKSCALE_INLINED {
+      for (int i = 0; i < count; ++i)
+        store_whole_code(bytes, i * stride, kInfo.bits, encode(kInfo, values[i]));
+    };
+    line.axis.stride == 1 ? store_each(1) : store_each(line.axis.stride);
+  }
+}
+
+// Only for contiguous lines, which may end before `first`.
+HWY_INLINE void prefetch_line(const Line& line, int64_t first, int64_t count) {
+  if (line.axis.stride != 1 || line.axis.block != 1) return;
+  const int bits = type_info(line.type).bits;
+  const int64_t end = end_byte(line.origin + first + count - 1, bits);
+  for (int64_t at = first_byte(line.origin + first, bits); at < end; at += 64)
+    prefetch(line.base, at);
 }
 
 HWY_INLINE void load_stored(const Line& line, int64_t start, int count, float* values) {
@@ -168,9 +190,7 @@ void load_line(const Line& line, int64_t first, int count, float* HWY_RESTRICT v
 // Up to kSpanLength values.
 void store_line(const Line& line, int64_t first, int count, const float* values) {
   const int64_t start = line.offset(first);
-  const auto store = [&]<DataType kType>() {
-    store_run<kType>(line.base, start, line.axis.stride, count, values);
-  };
+  const auto store = [&]<DataType kType>() { store_run<kType>(line, first, count, values); };
   if (visit_common_type(line.type, store)) return;
   const TypeInfo info = type_info(line.type);
   for (int i = 0; i < count; ++i) {

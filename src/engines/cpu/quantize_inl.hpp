@@ -23,58 +23,86 @@ HWY_INLINE hn::Vec<WordTag> largest_magnitudes(const float* values) {
   }
 }
 
-// A run's blocks: their global scales, and the codes of their own.
+// Many blocks' scales, which are worked out in vectors.
 struct BlockScales {
+  using Words = std::array<uint32_t, kSpanLength>;
+  HWY_ALIGN Words largest;
   HWY_ALIGN Floats globals;
-  HWY_ALIGN std::array<uint32_t, kSpanLength> codes;
+  // What find() makes of those.
+  HWY_ALIGN Words codes;
+  HWY_ALIGN Floats operands;
+  HWY_ALIGN Words kept;  // A mask, which clears the values of a NaN block.
+  bool divides;
+
+  template <class Rule>
+  HWY_INLINE void find_each(int64_t count, const Rule& rule) {
+#pragma GCC unroll 1
+    for (int64_t at = 0; at < count; ++at) {
+      // If it were constant, GCC 12 would keep it in memory and not vectorise.
+      BlockScale scale = rule(largest[at], globals[at]);
+      codes[at] = scale.code;
+      operands[at] = scale.operand;
+      kept[at] = scale.is_nan ? 0 : ~0U;
+    }
+  }
+
+  void find(const QuantizeProblem& problem, int64_t count) {
+    TypeInfo element = type_info(problem.y.type);
+    const ScaleRule rule = problem.rule;
+    divides = problem.scale.type != DataType::FP8_E8M0;
+    if (!divides) {
+      find_each(count,
+                [&](uint32_t amax, float) { return power_of_two_scale(element, rule, amax); });
+    } else if (problem.scale.type == DataType::FP8_E4M3) {
+      find_each(count, [&](uint32_t amax, float global) {
+        return two_level_scale(element, amax, global);
+      });
+    } else {
+      const TypeInfo type = type_info(problem.scale.type);
+      find_each(count, [&](uint32_t amax, float) { return float_scale(element, type, amax); });
+    }
+  }
+
+  template <bool kDivides>
+  HWY_INLINE float scaled(int64_t block, float value) const {
+    return float_of(bits_of(apply_scale({0, kDivides, operands[block]}, value)) & kept[block]);
+  }
 };
 
-// The scales of many blocks are worked out in vectors. It reads values past the last block.
-template <int64_t kSize, DataType kScale>
-HWY_NOINLINE void scale_named_blocks(TypeInfo element, ScaleRule rule, float* HWY_RESTRICT values,
-                                     int64_t blocks, BlockScales& HWY_RESTRICT scales) {
-  constexpr bool kDivides = kScale != DataType::FP8_E8M0;
-  HWY_ALIGN std::array<uint32_t, kSpanLength / kSize> largest;
-  HWY_ALIGN std::array<float, kSpanLength / kSize> operands;
-  HWY_ALIGN std::array<uint32_t, kSpanLength / kSize> kept;
+template <int64_t kSize, bool kDivides>
+HWY_NOINLINE void scale_named_blocks(const QuantizeProblem& problem, float* values, int64_t blocks,
+                                     BlockScales& scales) {
+  // This reads values past the last block.
   for (int64_t first = 0; first < blocks; first += kLanes)
     hn::Store(largest_magnitudes<kSize, kLanes>(values + first * kSize), WordTag(),
-              &largest[first]);
-  const int64_t padded = round_up(blocks, kLanes);
-#pragma GCC unroll 1
-  for (int64_t at = 0; at < padded; ++at) {
-    // If it were constant, GCC 12 would keep it in memory and not vectorise.
-    BlockScale scale = kDivides ? two_level_scale(element, largest[at], scales.globals[at])
-                                : power_of_two_scale(element, rule, largest[at]);
-    scales.codes[at] = scale.code;
-    operands[at] = scale.operand;
-    kept[at] = scale.is_nan ? 0 : ~0U;
-  }
+              &scales.largest[first]);
+  scales.find(problem, round_up(blocks, kLanes));
   for (int64_t block = 0; block < blocks; ++block) {
-    const Vector operand = hn::Set(Tag(), operands[block]);
+    const Vector operand = hn::Set(Tag(), scales.operands[block]);
+    const Vector kept = broadcast(scales.kept[block]);
     BLOCKSCALE_UNROLL for (int64_t at = 0; at < kSize; at += kLanes, values += kLanes) {
       const Vector x = hn::LoadU(Tag(), values);
-      const Vector scaled = kDivides ? hn::Div(x, operand) : hn::Mul(x, operand);
-      hn::StoreU(hn::And(scaled, broadcast(kept[block])), Tag(), values);
+      hn::StoreU(hn::And(kDivides ? hn::Div(x, operand) : hn::Mul(x, operand), kept), Tag(),
+                 values);
     }
   }
 }
 
 // For up to kSpanLength values, in room for that many.
-void scale_blocks(const QuantizeProblem& problem, float* values, int64_t count,
+void scale_blocks(const QuantizeProblem& problem, float* values, int64_t blocks,
                   BlockScales& scales) {
-  using enum DataType;
-  const TypeInfo element = type_info(problem.y.type);
   const int64_t size = problem.block_size();
-  if (size == 32 && problem.scale.type == FP8_E8M0)
-    return scale_named_blocks<32, FP8_E8M0>(element, problem.rule, values, count / 32, scales);
-  if (size == 16 && problem.scale.type == FP8_E4M3)
-    return scale_named_blocks<16, FP8_E4M3>(element, problem.rule, values, count / 16, scales);
-  for (int64_t block = 0; block < count / size; ++block, values += size) {
-    const BlockScale scale = block_scale(element, type_info(problem.scale.type), problem.rule,
-                                         largest_magnitude(values, size), scales.globals[block]);
-    scales.codes[block] = scale.code;
-    for (int64_t at = 0; at < size; ++at) values[at] = apply_scale(scale, values[at]);
+  if (size == 32 && problem.scale.type == DataType::FP8_E8M0)
+    return scale_named_blocks<32, false>(problem, values, blocks, scales);
+  if (size == 16 && problem.scale.type == DataType::FP8_E4M3)
+    return scale_named_blocks<16, true>(problem, values, blocks, scales);
+  for (int64_t block = 0; block < blocks; ++block)
+    scales.largest[block] = largest_magnitude(values + block * size, size);
+  scales.find(problem, blocks);
+  for (int64_t block = 0; block < blocks; ++block, values += size) {
+    for (int64_t at = 0; at < size; ++at)
+      values[at] = scales.divides ? scales.scaled<true>(block, values[at])
+                                  : scales.scaled<false>(block, values[at]);
   }
 }
 
@@ -105,8 +133,9 @@ class RowQuantizer {
 
   // `values` has room for kSpanLength, and is overwritten.
   void run(int64_t first, int count, float* values) {
-    scale_blocks(problem_, values, count, scales_);
-    store_scales(scale_line_, first, quotient(count, problem_.block_size()), scales_.codes.data());
+    const int64_t blocks = quotient(count, problem_.block_size());
+    scale_blocks(problem_, values, blocks, scales_);
+    store_scales(scale_line_, first, blocks, scales_.codes.data());
     store_line(codes_, first, count, values);
   }
 
@@ -147,42 +176,8 @@ void quantize_values(const QuantizeProblem& problem, const Span& span, const flo
   RowQuantizer(problem, span).run(span.first, static_cast<int>(span.count), own.data());
 }
 
-// For x that runs across the blocks, which divide a square's side.
-void quantize_square(const QuantizeProblem& problem, const Patch& patch, Square& square) {
-  const Shape& shape = problem.shape;
-  const Matrix x = matrix_at(problem.x, shape, patch.batch).transposed();
-  square.fill_by_columns(patch, [&](int64_t column, float* values) {
-    prefetch_line(x.row(column + kColumnsAhead), patch.first_row, patch.rows);
-    load_line(x.row(column), patch.first_row, static_cast<int>(patch.rows), values);
-  });
-  const Matrix globals = matrix_at(problem.global, shape, patch.batch);
-  const Matrix scale_matrix = matrix_at(problem.scale, shape, patch.batch);
-  const int64_t each_row = kSquareSide / problem.block_size();
-  const int64_t blocks = patch.columns / problem.block_size();
-  constexpr int64_t kTogether = kSpanLength / kSquareSide;
-  BlockScales scales{};
-  for (int64_t first = 0; first < patch.rows; first += kTogether) {
-    const int64_t rows = std::min(kTogether, patch.rows - first);
-    for (int64_t row = 0; row < rows; ++row) {
-      std::fill_n(&scales.globals[row * each_row], each_row,
-                  globals.row(patch.first_row + first + row).load(0));
-    }
-    scale_blocks(problem, square.row(first), rows * kSquareSide, scales);
-    for (int64_t row = 0; row < rows; ++row) {
-      store_scales(scale_matrix.row(patch.first_row + first + row), patch.first_column, blocks,
-                   &scales.codes[row * each_row]);
-    }
-  }
-  square.store(matrix_at(problem.y, shape, patch.batch), patch);
-}
-
-void quantize(const QuantizeProblem& problem, const Patch& patch) {
+void quantize_along(const QuantizeProblem& problem, const Patch& patch) {
   const int64_t size = problem.block_size();
-  if (runs_across(problem.x, problem.shape) && kSquareSide % size == 0) {
-    Square square{};
-    for_each_square(patch, [&](const Patch& part) { quantize_square(problem, part, square); });
-    return;
-  }
   HWY_ALIGN Floats values{};
   const int64_t step = std::max<int64_t>(kSpanLength / size, 1) * size;
   const int64_t end = patch.first_column + patch.columns;

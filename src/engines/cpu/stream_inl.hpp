@@ -52,8 +52,8 @@ HWY_NOINLINE void stream_rows(const Stream& s) {
     };
     for (int64_t at = 0; at < steps; ++at, packed += kPacked * Step::kWords) {
       BLOCKSCALE_UNROLL for (int64_t line = 0; line < kRows * kBytes; line += 64)
-          prefetch_to_l2(rows[0].codes, ahead + at * kRows * kBytes + line);
-      if (!Format::kIsMx) prefetch_to_l2(rows[0].scales, ahead / 8 + at * kRows * Format::kScales);
+          prefetch(rows[0].codes, ahead + at * kRows * kBytes + line);
+      prefetch(rows[0].scales, ahead / 8 + at * kRows * Step::kBlocks * Format::kScales);
       add([&](int row) BLOCKSCALE_INLINED {
         return step.decode(rows[row].codes + at * kBytes,
                            rows[row].scales + at * Step::kBlocks * Format::kScales);

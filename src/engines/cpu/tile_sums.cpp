@@ -29,8 +29,10 @@ class TileSummer {
         route_(route),
         tile_(tile),
         sums_(sums),
-        a_(side_of(problem.a, tile.first_row, tile.rows, route.decodes_a)),
-        b_(side_of(problem.b, tile.first_column, tile.columns, route.decodes_b)) {}
+        a_(side_of(problem.a, tile.first_row, tile.rows, route.decodes_a,
+                   route.streams && !route.is_turned)),
+        b_(side_of(problem.b, tile.first_column, tile.columns, route.decodes_b,
+                   route.streams && route.is_turned)) {}
 
   void run() {
     const bool is_integer = route_.second_kernel != nullptr;
@@ -54,11 +56,13 @@ class TileSummer {
   }
 
  private:
-  Side side_of(const Operand& operand, int64_t first_row, int rows, bool decodes) const {
+  // A stream's scales are checked after it, which has brought them into the cache.
+  Side side_of(const Operand& operand, int64_t first_row, int rows, bool decodes,
+               bool is_streamed) const {
     const PackJob job{matrix_at(operand, problem_.shape, tile_.batch), first_row, rows, 0,
                       problem_.k};
     return {job, decodes || runs_along_k(operand, problem_.shape),
-            decodes && kernels_.has_tame_scales(job)};
+            decodes && (is_streamed || kernels_.has_tame_scales(job))};
   }
 
   static bool has_global(const Side& side) {
@@ -88,6 +92,8 @@ class TileSummer {
     panels.job.packing = kernel.panel_packing;
     if (route_.streams && strips.is_decoded) {
       if (!multiply_streamed(kernels_, kernel, strips, panels, sums_, is_turned)) return false;
+      strips.is_decoded = kernels_.has_tame_scales(strips.job);
+      if (!strips.is_decoded) return false;
     } else if (!is_turned) {
       if (!multiply_panels(kernels_, kernel, strips, panels, sums_)) return false;
     } else {

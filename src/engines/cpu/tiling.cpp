@@ -8,6 +8,8 @@ namespace blockscale::cpu {
 namespace {
 
 constexpr int kMostStripRows = 2048;
+// Their scales are read again, and should still be in the second cache.
+constexpr int kMostStreamedRows = 512;
 // Below this many multiply-adds a task is not worth a thread.
 constexpr double kSmallestTask = 1 << 20;
 
@@ -26,8 +28,9 @@ Tiling largest_tile(const Route& route, int64_t panel_bytes) {
   const auto panel_rows = static_cast<int>(std::clamp<int64_t>(
       2 * panel_bytes / strip_row_bytes(*route.kernel) / kColumnStep * kColumnStep, kColumnStep,
       kSpanLength));
-  const auto strip_rows = static_cast<int>(
-      std::min(route.kernel->most_sums / panel_rows / kColumnStep * kColumnStep, kMostStripRows));
+  const auto strip_rows =
+      static_cast<int>(std::min(route.kernel->most_sums / panel_rows / kColumnStep * kColumnStep,
+                                route.streams ? kMostStreamedRows : kMostStripRows));
   return route.is_turned ? Tiling{panel_rows, strip_rows} : Tiling{strip_rows, panel_rows};
 }
 

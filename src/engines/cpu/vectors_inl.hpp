@@ -17,9 +17,9 @@ HWY_INLINE void store_words(Vector vector, Word* words) {
 }
 
 // The address may lie past any buffer.
-HWY_INLINE void prefetch_to_l2(const void* near, int64_t ahead) {
+HWY_INLINE void prefetch(const void* near, int64_t ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(near) + ahead), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(near) + ahead));
 }
 
 struct Fp32MultiplyAdd {
