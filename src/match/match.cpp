@@ -71,7 +71,7 @@ class Matcher {
       if (const auto found = matmuls_.find(node); found != matmuls_.end()) {
         lower(*found->second.node, found->second.chain);
       } else if (free_nodes_.contains(node)) {
-        std::visit([this](const auto& attributes) { lower(attributes); }, node->attributes);
+        std::visit([this](const auto& attributes) { this->lower(attributes); }, node->attributes);
       }
     }
     // A real input is an argument of the plan even if no result depends on it.

@@ -37,6 +37,8 @@ class Guarded {
 
 constexpr Format plain(DataType type) { return {"plain", type, NOT_SET, 0, false}; }
 
+constexpr Format named(const char* name) { return find_format(name).value_or(Format()); }
+
 // Rows along K, and their real values.
 struct Rows {
   Format format;
@@ -76,9 +78,11 @@ using Pack = std::unordered_map<TensorPtr, void*>;
 std::string execute(Graph& graph, const Pack& pack, const char* engine) {
   graph.set_preferred_engine_id_ext(engine_id(engine));
   EXPECT_EQ(graph.build(Handle::cpu()), Error());
-  const Guarded workspace(graph.get_plan()->get_workspace_size());
+  const std::optional<Plan> plan = graph.get_plan();
+  if (!plan) return "";
+  const Guarded workspace(plan->get_workspace_size());
   EXPECT_EQ(graph.execute(Handle::cpu(), pack, workspace.data()), Error());
-  return graph.get_plan()->get_steps().back();
+  return plan->get_steps().back();
 }
 
 // Holds x times the transpose of w to the element bound, and returns the route.
@@ -151,7 +155,7 @@ TEST_P(Cpu, DecodesEveryCodeAtEveryPlace) {
       w.scales.data()[at / format.block_size] =
           format.has_global_scale ? at / 16 * 7 : 82 + at / 32 % 91;
     }
-    for (const Format& tokens : {plain(BFLOAT16), plain(FLOAT), *find_format("mxint8")}) {
+    for (const Format& tokens : {plain(BFLOAT16), plain(FLOAT), named("mxint8")}) {
       const std::string route = check_product(Rows::random(tokens, 1, 32), w);
       EXPECT_EQ(route.find("in registers") != std::string::npos, has_decoders()) << route;
       check_product(Rows::random(tokens, 9, 32), w);
@@ -160,8 +164,8 @@ TEST_P(Cpu, DecodesEveryCodeAtEveryPlace) {
 }
 
 TEST_P(Cpu, TakesEveryRemainderOfRowsAndBlocks) {
-  const Format fp4 = *find_format("mxfp4");
-  for (const Format& tokens : {plain(BFLOAT16), plain(HALF), fp4, *find_format("mxint8")}) {
+  const Format fp4 = named("mxfp4");
+  for (const Format& tokens : {plain(BFLOAT16), plain(HALF), fp4, named("mxint8")}) {
     for (int64_t m = 1; m <= 35; m += m < 10 ? 1 : 6) {
       const int64_t k = 32 * (m % 5 + (m % 2 == 0 ? 1 : 33));
       const Format& format = tokens.block_size > 0 ? fp4 : kFormats.at(m % kFormats.size());
@@ -179,8 +183,7 @@ TEST_P(Cpu, TakesEveryRemainderOfRowsAndBlocks) {
 TEST_P(Cpu, AddsLongSumsInParts) {
   for (const char* tokens : {"mxint8", "mxfp8"}) {
     for (const int64_t m : {3, 17}) {
-      check_product(Rows::random(*find_format(tokens), m, 33120),
-                    Rows::random(*find_format("mxfp4"), 18, 33120));
+      check_product(Rows::random(named(tokens), m, 33120), Rows::random(named("mxfp4"), 18, 33120));
     }
   }
 }
@@ -190,8 +193,8 @@ TEST_P(Cpu, NoticesEachScaleThatIsNotTame) {
     for (const int byte : {0, 30, 81, 173, 200, 255}) {
       for (const bool has_zeros : {false, true}) {
         for (const int64_t m : {2, 12}) {
-          const Rows x = Rows::random(*find_format("mxint8"), m, 96);
-          const Rows w = Rows::random(*find_format(name), 13, 96);
+          const Rows x = Rows::random(named("mxint8"), m, 96);
+          const Rows w = Rows::random(named(name), 13, 96);
           for (const Rows* rows : {&w, &x}) {
             const int64_t last = rows->count * 3 - 1;
             rows->scales.data()[last] = rows == &w ? byte : std::min(254 - byte % 255, 173);

@@ -21,15 +21,18 @@ class Decoder {
   // ones. The table ends with what to add to the others.
   static constexpr int kTopCodes = kInfo.encoding == Encoding::kIeee ? 1 << kInfo.mantissa_bits : 1;
 
-  struct alignas(64) Tables : std::array<BlockWords, 256> {
-    Tables() : std::array<BlockWords, 256>() {
-      for (int byte = 0; byte < 256; ++byte) {
-        const float scale = Format::scale(byte);
-        (*this)[byte] = block_words([&](int at) -> uint32_t {
+  static constexpr size_t kEachScale = kInfo.bits == 6 ? 2 : 1;
+
+  struct alignas(64) Tables : std::array<BlockWords, 256 * kEachScale> {
+    Tables() : std::array<BlockWords, 256 * kEachScale>() {
+      for (int row = 0; row < int{256 * kEachScale}; ++row) {
+        const float scale = Format::scale(row / int{kEachScale});
+        (*this)[row] = block_words([&](int at) -> uint32_t {
           if (kIsInteger) return at % 2 * (bits_of(scale * power_of_two(-kInfo.bias)) >> 16);
           if (kInfo.bits == 8 && at >= kBlock - 2)
             return (bits_of(scale) >> 16) - (kInfo.bias << 7) - (kTopCodes << kShift);
-          const int code = kInfo.bits == 8 ? (at - kTopCodes) & 0x7f : at % (1 << kInfo.bits);
+          const int code =
+              kInfo.bits == 8 ? (at - kTopCodes) & 0x7f : (row * kBlock + at) % (1 << kInfo.bits);
           return bits_of(decode(kInfo, code) * scale) >> 16;
         });
       }
@@ -39,10 +42,6 @@ class Decoder {
   static const Tables& tables() {
     static const Tables all;
     return all;
-  }
-
-  static HWY_INLINE __m512i with_signs(__m512i magnitudes, __m512i signs) {
-    return _mm512_ternarylogic_epi32(magnitudes, signs, _mm512_set1_epi16(-0x8000), 0xf8);
   }
 
   HWY_INLINE __m512i fp4(const uint8_t* codes, const uint8_t* scales) const {
@@ -56,16 +55,17 @@ class Decoder {
   }
 
   HWY_INLINE __m512i fp6(const uint8_t* codes, const uint8_t* scales) const {
-    // Each quarter of the vector gets the three words that hold its codes.
-    static constexpr BlockWords kWords = block_words([](int at) { return at / 8 * 3 + at % 8; });
+    // Half of the codes lie in the block's first 16 bytes, and half in its last 16.
     static constexpr BlockWords kBytes =
-        block_words([](int at) { return at % 8 * 6 / 8 * 0x101 + 0x100; });
-    static constexpr BlockWords kUp = block_words([](int at) { return 1 << (10 - at * 6 % 8); });
-    const __m512i quarters = _mm512_permutexvar_epi16(
-        load(kWords), _mm512_castsi256_si512(_mm256_maskz_loadu_epi32(0x3f, codes)));
-    const __m512i top = _mm512_mullo_epi16(_mm512_shuffle_epi8(quarters, load(kBytes)), load(kUp));
-    return with_signs(
-        _mm512_permutexvar_epi16(_mm512_srli_epi16(top, 10), load(tables_[scales[0]])), top);
+        block_words([](int at) { return (at * 6 / 8 - at / 16 * 8) * 0x101 + 0x100; });
+    static constexpr BlockWords kShifts = block_words([](int at) { return at * 6 % 8; });
+    const __m512i bytes = _mm512_mask_broadcast_i32x4(
+        _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))), 0xff00,
+        _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes + 8)));
+    const __m512i indices =
+        _mm512_srlv_epi16(_mm512_shuffle_epi8(bytes, load(kBytes)), load(kShifts));
+    const BlockWords* table = &tables_[kEachScale * scales[0]];
+    return _mm512_permutex2var_epi16(load(table[0]), indices, load(table[1]));
   }
 
   HWY_INLINE __m512i fp8(const uint8_t* codes, const uint8_t* scales) const {
@@ -79,7 +79,9 @@ class Decoder {
         _mm512_set1_epi32(load_word<int>(reinterpret_cast<const uint8_t*>(&table[kBlock - 2]))));
     const __mmask32 is_special =
         _mm512_cmplt_epu16_mask(turned, _mm512_set1_epi16(kTopCodes + (1 << kInfo.mantissa_bits)));
-    return with_signs(_mm512_mask_permutexvar_epi16(normal, is_special, turned, load(table)), wide);
+    const __m512i magnitudes =
+        _mm512_mask_permutexvar_epi16(normal, is_special, turned, load(table));
+    return _mm512_ternarylogic_epi32(magnitudes, wide, _mm512_set1_epi16(-0x8000), 0xf8);
   }
 
   HWY_INLINE __m512 integers(const uint8_t* codes, const uint8_t* scales) const {

@@ -47,17 +47,17 @@ void dequantize_across(const OperandMatrix& x, const Matrix& y, const Patch& pat
   for (int64_t first = patch.first_column; first < end; first += kSide) {
     const auto columns = static_cast<int>(std::min(kSide, end - first));
     for (int64_t row = patch.first_row; row < end_row; row += kSide) {
-      const auto rows = static_cast<int>(std::min(kSide, end_row - row));
+      const auto height = static_cast<int>(std::min(kSide, end_row - row));
       for (int64_t done = 0; done < columns; done += kBand) {
         const auto count = static_cast<int>(std::min(kBand, columns - done));
         for (int64_t at = 0; at < count; ++at) {
-          prefetch_line(x.data.row(first + done + at + kBand), row, rows);
-          dequantize_run(x, first + done + at, row, rows, &band[at * kSide]);
+          prefetch_line(x.data.row(first + done + at + kBand), row, height);
+          dequantize_run(x, first + done + at, row, height, &band[at * kSide]);
         }
         transpose(reinterpret_cast<const Word*>(band.data()), kSide,
-                  reinterpret_cast<Word*>(&square[done]), kSide, count, rows);
+                  reinterpret_cast<Word*>(&square[done]), kSide, count, height);
       }
-      for (int64_t at = 0; at < rows; ++at) {
+      for (int64_t at = 0; at < height; ++at) {
         prefetch_line(y.row(row + at + kBand), first, columns);
         store_line(y.row(row + at), first, columns, &square[at * kSide]);
       }

@@ -112,9 +112,9 @@ void multiply(const Products& p, Lookahead& lookahead) {
   for (int column = 0; column < p.columns; column += p.width, panel += p.panel_size) {
     // Heights go in steps of two, and the strip has room for that.
     with_count<kTileRows / 2>((p.rows + 1) / 2, [&]<int kPairs>() {
-      p.columns - column > kLanes
-          ? Tile::template multiply<2 * kPairs, 2>(p, panel, p.sums + column, lookahead)
-          : Tile::template multiply<2 * kPairs, 1>(p, panel, p.sums + column, lookahead);
+      with_count<kMostVectors>(p.columns - column > kLanes ? 2 : 1, [&]<int kVectors>() {
+        Tile::template multiply<2 * kPairs, kVectors>(p, panel, p.sums + column, lookahead);
+      });
     });
   }
 }

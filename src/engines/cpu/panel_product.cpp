@@ -16,10 +16,10 @@ thread_local ThreadBuffer<Word> strip_buffer;
 thread_local ThreadBuffer<Word> panel_buffer;
 thread_local ThreadBuffer<Word> staging;
 
-Side part_of(Side side, int64_t first_row, int64_t rows, int64_t first_k, int64_t depth) {
+Side part_of(Side side, int64_t first, int64_t count, int64_t first_k, int64_t depth) {
   PackJob& job = side.job;
-  job.first_row += first_row;
-  job.rows = static_cast<int>(std::min(rows, job.rows - first_row));
+  job.first_row += first;
+  job.rows = static_cast<int>(std::min(count, job.rows - first));
   job.first_k += first_k;
   job.depth = std::min(depth, job.depth - first_k);
   return side;

@@ -92,10 +92,12 @@ HWY_NOINLINE void scale_named_blocks(const QuantizeProblem& problem, float* valu
 void scale_blocks(const QuantizeProblem& problem, float* values, int64_t blocks,
                   BlockScales& scales) {
   const int64_t size = problem.block_size();
-  if (size == 32 && problem.scale.type == DataType::FP8_E8M0)
-    return scale_named_blocks<32, false>(problem, values, blocks, scales);
-  if (size == 16 && problem.scale.type == DataType::FP8_E4M3)
-    return scale_named_blocks<16, true>(problem, values, blocks, scales);
+  const bool is_mx = size == 32 && problem.scale.type == DataType::FP8_E8M0;
+  if (is_mx || (size == 16 && problem.scale.type == DataType::FP8_E4M3)) {
+    (is_mx ? scale_named_blocks<32, false> : scale_named_blocks<16, true>)(problem, values, blocks,
+                                                                           scales);
+    return;
+  }
   for (int64_t block = 0; block < blocks; ++block)
     scales.largest[block] = largest_magnitude(values + block * size, size);
   scales.find(problem, blocks);

@@ -51,7 +51,8 @@ class TileSummer {
                       &values[at]);
       }
       for (int row = 0; row < tile_.rows; ++row)
-        std::transform(values.begin(), values.end(), sums_.row(row), sums_.row(row), std::plus());
+        std::ranges::transform(values, std::span(sums_.row(row), values.size()), sums_.row(row),
+                               std::plus());
     }
   }
 
@@ -129,16 +130,16 @@ class TileSummer {
     return unfit == 0 || (!lacks_global(a_) && !lacks_global(b_));
   }
 
-  // Real values for any scales: values[i * step] for i below `count`.
-  void load_real(const Side& side, int index, int64_t k, int count, double* values,
+  // Real values for any scales: values[i * step] for i below `depth`.
+  void load_real(const Side& side, int index, int64_t k, int depth, double* values,
                  int64_t step) const {
     const OperandMatrix& operand = side.job.operand;
     const int64_t row = side.job.first_row + index;
     std::array<std::array<float, kSpanLength>, 3> factors;
-    kernels_.load(operand.data.row(row), k, count, factors[0].data());
-    kernels_.load(operand.scale.row(row), k, count, factors[1].data());
-    kernels_.load(operand.global.row(row), k, count, factors[2].data());
-    for (int i = 0; i < count; ++i)
+    kernels_.load(operand.data.row(row), k, depth, factors[0].data());
+    kernels_.load(operand.scale.row(row), k, depth, factors[1].data());
+    kernels_.load(operand.global.row(row), k, depth, factors[2].data());
+    for (int i = 0; i < depth; ++i)
       values[i * step] = static_cast<double>(factors[0][i]) * factors[1][i] * factors[2][i];
   }
 

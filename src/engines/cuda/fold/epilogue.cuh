@@ -108,8 +108,9 @@ BLOCKSCALE_DEVICE void add_last_words(const Product& p, const Tile& tile,
   std::array<uint32_t, kCount> words{};
 #pragma unroll
   for (int at = 0; at < int{kCount}; ++at) {
-    const auto* row = reinterpret_cast<const uint32_t*>(first + int64_t{at / 2 * 8} * pitch);
-    if (at / 2 * 8 < spot.rows && at % 2 < spot.count) words[at] = load_global(row + at % 2 * 4);
+    const auto* row = reinterpret_cast<const uint32_t*>(first + int64_t{at / 2} * 8 * pitch);
+    if (at / 2 * 8 < spot.rows && at % 2 < spot.count)
+      words[at] = load_global(row + (at % 2 == 0 ? 0 : 4));
   }
 #pragma unroll
   for (int at = 0; at < int{kCount}; ++at) {
