@@ -43,6 +43,9 @@ BLOCKSCALE_DEVICE void add_last_words(const Product& p, const Spot& spot,
   const int rows = spot.count > 0 ? spot.rows : 0;
 #pragma unroll
   for (int done = 0; done < int{kCount}; done += kBatch) {
+    // The branch also keeps these loads apart from the last batch's uses, which would wait for
+    // them.
+    if (done > 0 && uniform(AccumulatorRows()(done) < spot.rows) == 0) break;
     std::array<uint32_t, kBatch> words{};
 #pragma unroll
     for (int at = 0; at < kBatch; ++at) {

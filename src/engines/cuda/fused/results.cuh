@@ -97,7 +97,7 @@ class Results {
       accumulator(pairs, at) = fmaf(sums_[at], units[at / 2 % 2], bias[at / 2 % 2]);
     apply_terms_and_activate(p.problem.epilogue, terms, pairs);
     if (kSums > 16 && p.has_last_in_words) {
-      add_last_words<kSums / 4>(p, spot, pairs);
+      add_last_words<kSums / (kSums > 32 ? 8 : 4)>(p, spot, pairs);  // As registers allow.
     } else {
       apply_last(p.problem.epilogue, p.problem.shape.rank, spot, pairs, AccumulatorRows());
     }
