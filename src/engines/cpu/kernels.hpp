@@ -3,10 +3,10 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
 #include <span>
 #include <string_view>
 
+#include "problem/forms.hpp"
 #include "problem/problem.hpp"
 
 namespace blockscale::cpu {
@@ -30,12 +30,6 @@ struct Patch {
   int64_t first_column;
   int64_t columns;
 };
-
-// Whether a view steps less from row to row than along one.
-inline bool runs_across(const View& view, const Shape& shape) {
-  const int64_t down = std::abs(view.stride[shape.rank - 2]);
-  return shape.rows() > 1 && down != 0 && down < std::abs(view.stride[shape.rank - 1]);
-}
 
 // Matmul operands are packed into 32-bit words.
 using Word = uint32_t;

@@ -59,7 +59,7 @@ bool pack_panels(const Kernels& kernels, const Side& side, int width, Word* pane
                  int64_t panel_size) {
   const int words = words_of(side);
   bool fits = true;
-  if (side.runs_along_k || side.is_decoded) {
+  if (side.runs_along_k) {
     Word* along = staging.reserve(width * kStripPitch);
     for (int row = 0; row < side.job.rows; row += width, panels += panel_size) {
       const Side part = part_of(side, row, width, 0, side.job.depth);

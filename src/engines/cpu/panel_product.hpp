@@ -29,7 +29,7 @@ class ThreadBuffer {
 // A tile's rows of one operand, over all of K.
 struct Side {
   PackJob job;
-  bool runs_along_k;
+  bool runs_along_k;  // Always, if it is decoded.
   bool is_decoded;
 };
 

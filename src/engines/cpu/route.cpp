@@ -1,6 +1,5 @@
 #include "engines/cpu/route.hpp"
 
-#include <tuple>
 #include <utility>
 
 #include "engines/cpu/decodable.hpp"
@@ -12,19 +11,17 @@ namespace {
 // Turning a row of sums costs about as much as turning a row of b.
 constexpr int64_t kMostTurnedRows = 512;
 
-bool is_mx(const Operand& operand, DataType element) {
-  return operand.data.type == element && operand.scale.type == DataType::FP8_E8M0;
-}
-
-bool are_small_integers(const Operand& strips, const Operand& panels) {
+bool are_small_integers(const Operand& strips, const Operand& panels, const Shape& shape) {
   using enum DataType;
-  return is_mx(strips, FP4_E2M1) && (is_mx(panels, FP4_E2M1) || is_mx(panels, MXINT8));
+  return is_mx(strips, shape) && is_mx(panels, shape) && strips.data.type == FP4_E2M1 &&
+         (panels.data.type == FP4_E2M1 || panels.data.type == MXINT8);
 }
 
 }  // namespace
 
 Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t m) {
-  const auto& [a, b] = std::tie(problem.a, problem.b);
+  const Operand& a = problem.a;
+  const Operand& b = problem.b;
   const int64_t n = problem.n();
   const bool fits_bf16 = kernels.bf16.multiply != nullptr &&
                          significant_bits(a, problem.shape) <= kBfloat16Bits &&
@@ -47,7 +44,7 @@ Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t
     const bool is_other_way_faster =
         is_turned != route.is_turned && streams(*route.kernel, route.is_turned);
     if (route.decodes_a && route.decodes_b && !is_other_way_faster &&
-        are_small_integers(is_turned ? b : a, is_turned ? a : b) &&
+        are_small_integers(is_turned ? b : a, is_turned ? a : b, problem.shape) &&
         (integer.multiply != nullptr || streams(integer, is_turned))) {
       route.second_kernel = std::exchange(route.kernel, &integer);
       route.is_turned = is_turned;

@@ -1,29 +1,31 @@
-// What the tuned matmul kernels need of a problem's layout.
+// What the tuned kernels need of a problem's layout.
 #pragma once
 
 #include <cstdlib>
 #include <numeric>
 
+#include "problem/forms.hpp"
 #include "problem/problem.hpp"
 
 namespace blockscale::cuda {
 
-// Whether each row is contiguous, and starts on a multiple of 16 bytes, or else at least where
-// `count` elements can move at once.
-inline bool has_aligned_rows(const View& view, const Shape& shape, int count = 128) {
+// Whether the view is contiguous along `axis`, in lines of `count` that can each move at once.
+inline bool has_lines(const Shape& shape, const View& view, int axis, int count) {
   const int bits = bit_width(view.type);
   const int64_t alignment = std::gcd(count * bits / 8, 16);
-  for (int axis = 0; axis < shape.rank - 1; ++axis) {
-    if (view.stride[axis] < 0 || view.stride[axis] * bits % (8 * alignment) != 0) return false;
+  for (int other = 0; other < shape.rank; ++other) {
+    if (other != axis && view.stride[other] * bits % (8 * alignment) != 0) return false;
   }
-  return view.slot >= 0 && view.alignment >= alignment && view.stride[shape.rank - 1] == 1 &&
-         (shape.rows() == 1 || view.stride[shape.rank - 2] > 0);
+  return view.slot >= 0 && view.stride[axis] == 1 && view.alignment >= alignment;
 }
 
-// Whether each row's scales are neighbours.
-inline bool has_scale_rows(const View& scale, const Shape& shape) {
-  const int last = shape.rank - 1;
-  return scale.slot >= 0 && (scale.stride[last] == 1 || shape.columns() <= scale.block[last]);
+// The same along each row, with no stride that runs backwards. The default asks for 16 bytes.
+inline bool has_aligned_rows(const View& view, const Shape& shape, int count = 128) {
+  for (int axis = 0; axis < shape.rank - 1; ++axis) {
+    if (view.stride[axis] < 0) return false;
+  }
+  return has_lines(shape, view, shape.rank - 1, count) &&
+         (shape.rows() == 1 || view.stride[shape.rank - 2] > 0);
 }
 
 // Whether a route's first pass over a can quantize it on the way.

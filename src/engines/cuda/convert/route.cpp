@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "engines/cuda/convert/launchers.hpp"
+#include "engines/cuda/kernel_needs.hpp"
 #include "engines/cuda/kernels/launchers.hpp"
 
 namespace blockscale::cuda::convert {
@@ -13,24 +13,9 @@ namespace {
 using enum DataType;
 using enum Direction;
 
-// Whether the view is contiguous along `axis`, in lines of `count` that can each move at once.
-bool has_lines(const Shape& shape, const View& view, int axis, int count) {
-  const int bits = bit_width(view.type);
-  const int64_t alignment = std::gcd(count * bits / 8, 16);
-  for (int other = 0; other < shape.rank; ++other) {
-    if (other != axis && view.stride[other] * bits % (8 * alignment) != 0) return false;
-  }
-  return view.slot >= 0 && view.stride[axis] == 1 && view.alignment >= alignment;
-}
-
-bool runs_across(const Job& job, const View& view) {
-  const int64_t down = std::abs(view.stride[job.shape.rank - 2]);
-  return down != 0 && down < std::abs(view.stride[job.shape.rank - 1]);
-}
-
 std::optional<Direction> direction_of(const Job& job, PatchSize along) {
   const Shape& shape = job.shape;
-  const bool is_across = runs_across(job, job.values);
+  const bool is_across = runs_across(job.values, shape);
   if (!job.codes.is_present() ||
       has_lines(shape, job.codes, shape.rank - 1, (is_across ? kAcrossPatch : along).run))
     return is_across ? kValuesAcross : kAlong;

@@ -157,6 +157,13 @@ WeightRows weight_rows_of(const Epilogue& epilogue) {
   return {8, 1, kTileWeights / 2, static_cast<int>(epilogue.gate_distance)};
 }
 
+bool can_quantize_output(const MatmulProblem& problem) {
+  const View& codes = problem.c_target.codes;
+  return problem.shape.rank <= 3 && visit_element_type(codes.type, []<DataType>() {}) &&
+         has_aligned_rows(codes, problem.shape, kResultPiece) &&
+         has_scale_rows(problem.c_target.scales, problem.result_shape());
+}
+
 class Route {
  public:
   Route(const MatmulProblem& problem, const Tiling& tiling)
@@ -172,12 +179,7 @@ class Route {
   int64_t scratch_bytes() const { return scratch_.size(); }
   int thread_blocks() const { return schedule_.clusters * kClusterSize; }
   bool quantizes_input() const { return tokens_.quantizes(); }
-  bool quantizes_output() const {
-    const View& codes = problem_.c_target.codes;
-    return problem_.shape.rank <= 3 && visit_element_type(codes.type, []<DataType>() {}) &&
-           has_aligned_rows(codes, problem_.shape, kResultPiece) &&
-           has_scale_rows(problem_.c_target.scales, problem_.result_shape());
-  }
+  bool quantizes_output() const { return quantizes_output_; }
   bool has_prepared_weights() const { return weights_.is_prepared(); }
 
   void run(const Call& call) const {
@@ -223,6 +225,7 @@ class Route {
 
  private:
   MatmulProblem problem_;
+  bool quantizes_output_ = can_quantize_output(problem_);
   RegionPlanner scratch_;
   Side tokens_;
   Side weights_;

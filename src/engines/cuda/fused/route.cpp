@@ -30,23 +30,11 @@ int64_t mapped_rows(const View& view, const Shape& shape, int64_t pitch) {
              : 0;
 }
 
-bool has_e4m3_scales(const Operand& weights) { return weights.scale.type == DataType::FP8_E4M3; }
-
-bool is_mx(const Operand& operand, const Shape& shape) {
-  const auto& [data, scale, global] = operand;
-  return visit_element_type(data.type, []<DataType>() {}) && scale.slot >= 0 &&
-         scale.type == DataType::FP8_E8M0 && scale.block[shape.rank - 1] == 32 &&
-         !global.is_present();
-}
-
 bool can_decode(const Operand& weights, const Shape& shape) {
-  const auto& [data, scale, global] = weights;
-  const int64_t block = scale.block[shape.rank - 1];
-  const bool is_nvfp4 = data.type == DataType::FP4_E2M1 && has_e4m3_scales(weights) &&
-                        block == 16 && global.stride[shape.rank - 1] == 0;
-  return (is_mx(weights, shape) || is_nvfp4) && has_scale_rows(scale, shape) &&
-         std::has_single_bit(static_cast<uint64_t>(scale.block[shape.rank - 2])) &&
-         has_aligned_rows(data, shape);
+  return (is_mx(weights, shape) || is_nvfp4(weights, shape)) &&
+         has_scale_rows(weights.scale, shape) &&
+         std::has_single_bit(static_cast<uint64_t>(weights.scale.block[shape.rank - 2])) &&
+         has_aligned_rows(weights.data, shape);
 }
 
 bool is_plain_half(const Operand& tokens) {
