@@ -29,9 +29,7 @@ def check_out(out: object, form: Format, wanted: Quantized, device: int) -> Tens
             raise Error(f"out has {trait} {have[trait]}; expected {value}")
     if wanted.block[out.axis] == 1:
         raise Error(f"out is packed along axis {out.axis}; expected the blocked axis")
-    for array in (out.data, out.scales, out.global_scale):
-        if array is not None:
-            out._kind.before_write("out", array)
+    out._before_write()
     return out
 
 

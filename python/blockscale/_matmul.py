@@ -179,7 +179,7 @@ def _run(options: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
         zeros = [kind.address(zero)] * planned.zero_count
         unused = {"none": 0, "operands": operand_count, "all": product_count}[planned.unused_inputs]
         addresses[:product_count] = [*addresses[unused:product_count], *zeros]
-    elif is_new or form is None:
+    else:
         _shortcuts.remember(_run, options, arrays, planned.plan, kind, out if is_new else None)
     planned.plan.run(kind, addresses)
     return out if form is None else finish(out, arguments.buffers)

@@ -36,15 +36,15 @@ def quantize(
     """
     options = (format, axis, rule, scale_layout, engine)
     result: Tensor
-    if out is None and (global_scale is None or isinstance(global_scale, str)):
-        result = _shortcuts.call(_quantize, (*options, global_scale, None), (x,))
+    if global_scale is None or isinstance(global_scale, str):
+        result = _shortcuts.call(_quantize, (*options, global_scale), (x, out))
     else:
-        result = _quantize((*options, global_scale, out), (x,))
+        result = _quantize((*options, global_scale), (x, out))
     return result
 
 
-def _quantize(options: tuple[Any, ...], arrays: tuple[Array]) -> Tensor:
-    (format, axis, rule, scale_layout, engine, global_scale, out), (x,) = options, arrays
+def _quantize(options: tuple[Any, ...], arrays: tuple[Array, Tensor | None]) -> Tensor:
+    (format, axis, rule, scale_layout, engine, global_scale), (x, out) = options, arrays
     form = format_named("format", format)
     kind, layout, address = inspect_floats("x", x)
     axis = axis_of(axis, layout.shape)
@@ -80,8 +80,9 @@ def _quantize(options: tuple[Any, ...], arrays: tuple[Array]) -> Tensor:
     plan = _plan(layout, target, rule, given is not None, kind.device, engine_name(engine))
     if plan is not None:
         plan.run(kind, addresses)
-        if out is None and given is None:
-            _shortcuts.remember(_quantize, options, arrays, plan, kind, result)
+        if given is None:
+            new = result if out is None else None
+            _shortcuts.remember(_quantize, options, arrays, plan, kind, new)
     return finish(result, buffers)
 
 

@@ -28,7 +28,7 @@ def remember(
     kind: Kind,
     result: Any,
 ) -> None:
-    """`result` is the call's new one, or None if it went into the last array, a plain one."""
+    """`result` is the call's new one, or None if it went into the last array."""
     torch = sys.modules.get("torch")
     allocator: tuple[Any, Any] = (None, None)
     if torch is not None and kind.device != CPU and kind.device == torch.cuda.current_device():
@@ -47,12 +47,9 @@ def remember(
         new_result = result._blank()
     elif result is not None:
         new_result = kind.maker(dtype_name(result.dtype), tuple(result.shape))
-    out_kind = kind_of("out", arrays[-1]) if result is None else kind
-    shortcut = _core.Shortcut(
-        plan._core,
-        kind.stream,
-        *allocator,
-        new_result,
-        functools.partial(out_kind.before_write, "out"),
+    out = arrays[-1]
+    before_write = getattr(type(out), "_before_write", None) or functools.partial(
+        (kind_of("out", out) if result is None else kind).before_write, "out"
     )
+    shortcut = _core.Shortcut(plan._core, kind.stream, *allocator, new_result, before_write)
     _known.remember(function, options, arrays, shortcut)

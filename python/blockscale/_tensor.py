@@ -267,6 +267,11 @@ class Tensor:
 
         return make
 
+    def _before_write(self) -> None:
+        for array in (self._data, self._scales, self._global):
+            if array is not None:
+                self._kind.before_write("out", array)
+
     def _versions(self) -> tuple[int, int]:
         return self._data._version, self._scales._version
 

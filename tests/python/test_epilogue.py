@@ -1,5 +1,6 @@
 """What a matmul does around its sums: the epilogue, the slice node, and quantizing its input."""
 
+import functools
 import json
 import math
 
@@ -181,7 +182,58 @@ def test_a_quantized_result(route, form, activation, shape, rng):
     for have, want in ((out.data, wanted.data), (out.scales, wanted.scales)):
         np.testing.assert_array_equal(oracle.to_numpy(have), oracle.to_numpy(want))
     steps = plans[0].steps
-    assert (len(steps) == 1) == (form != "nvfp4" and (route.device == "cpu" or "fold" in steps[0]))
+    assert (len(steps) == 1) == (form != "nvfp4" and "cuBLASLt" not in steps[0])
+
+
+def assert_quantizes_its_own_results(multiply, form):
+    wanted = bs.quantize(multiply(out_dtype="float32"), form)
+    out = multiply(out_dtype=form)
+    for _ in range(2):  # The second call takes the shortcut.
+        out.data[...], out.scales[...] = 0xAA, 0xAA
+        multiply(out=out)
+        for have, want in ((out.data, wanted.data), (out.scales, wanted.scales)):
+            np.testing.assert_array_equal(oracle.to_numpy(have), oracle.to_numpy(want))
+
+
+def exact_operands(target, rng, x_shape, w_shape, has_suspects):
+    """Small integers. A block with a tiny scale makes a GPU compute a weight again."""
+    x = target.put(rng.integers(-2, 3, x_shape).astype(BF16))
+    values = rng.integers(-2, 3, w_shape) * np.exp2(rng.integers(-6, 0, (*w_shape[:-1], 1)))
+    w = target.quantize(values.astype("f"), "mxfp8")
+    if has_suspects:
+        w.scales[..., :: w_shape[-2] // 7, 1] = 3
+    return x, w
+
+
+@pytest.mark.parametrize("activation", [None, *GATED])
+@pytest.mark.parametrize("has_suspects", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (16, 9024, 1056),
+        (7, 28672, 256),
+        (12, 70016, 64),
+        (40, 36032, 288),
+        (100, 34048, 160),
+        (150, 1088, 2080),
+        (270, 17024, 256),
+        (1100, 4160, 1376),
+    ],
+)
+def test_a_quantized_result_of_any_shape(route, activation, has_suspects, shape, rng):
+    m, n, k = shape
+    x, w = exact_operands(route, rng, (m, k), (n, k), has_suspects)
+    multiply = functools.partial(route.linear, x, w, activation=activation)
+    assert_quantizes_its_own_results(multiply, "mxfp4" if m % 4 == 0 else "mxfp8")
+
+
+@pytest.mark.parametrize("activation", [None, "swiglu_oss"])
+@pytest.mark.parametrize("ends", [[0, 3, 9], [70, 70, 400]])
+def test_a_quantized_result_of_groups(tuned, activation, ends, rng):
+    x, w = exact_operands(tuned, rng, (ends[-1] + 5, 1024), (3, 576, 1024), True)
+    offsets = tuned.put(np.array(ends, np.int32))
+    multiply = functools.partial(bs.grouped_linear, x, w, offsets, activation=activation)
+    assert_quantizes_its_own_results(multiply, "mxfp6_e2m3")
 
 
 def test_two_layers_with_quantized_values_between_them(route, rng):
@@ -212,7 +264,7 @@ def test_two_layers_with_quantized_values_between_them(route, rng):
     exact = oracle.real(bs.quantize(between, "mxfp8")) @ oracle.real(down).T
     oracle.assert_rms_bound(buffers[result], exact)
     assert sum(step.startswith("matmul") for step in plan.steps) == 2
-    assert len(plan.steps) == 2 or (route.device == "cuda" and "fold" not in plan.steps[0])
+    assert len(plan.steps) == 2 or "cuBLASLt" in plan.steps[0]
 
 
 def run_graph(target, build, inputs, rng):

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "engines/cuda/schedule.hpp"
 #include "problem/forms.hpp"
 #include "problem/problem.hpp"
 
@@ -33,6 +34,14 @@ inline bool can_quantize_input(const MatmulProblem& problem) {
   const View& values = problem.a_source.values;
   return is_wide_float(values.type) &&
          has_aligned_rows(values, operand_shape(problem, problem.a, problem.m()));
+}
+
+// Whether a route can write the quantized result in pieces.
+inline bool can_quantize_output(const MatmulProblem& problem) {
+  const View& codes = problem.c_target.codes;
+  return problem.shape.rank <= 3 && visit_element_type(codes.type, []<DataType>() {}) &&
+         has_aligned_rows(codes, problem.shape, kResultPiece) &&
+         has_scale_rows(problem.c_target.scales, problem.result_shape());
 }
 
 // A thread reads the epilogue's scale and bias once for all of its rows, and steps through the last

@@ -10,6 +10,8 @@ namespace blockscale::cuda {
 
 // Kernels take K in stages of this depth.
 constexpr int kStageDepth = 128;
+// The neighbouring results that one thread quantizes.
+constexpr int kResultPiece = 16;
 
 // Stages [begin, end) of one cluster tile.
 struct Work {

@@ -84,16 +84,9 @@ BLOCKSCALE_DEVICE void quantize_box(const Product& p, Shared<kWeightBits>& share
   const auto row_in = [&](const View& view) {
     return corner.batch * view.stride[0] + token * view.stride[p.shape.rank - 2];
   };
-  const View& codes = p.target.codes;
-  const int64_t first_code = row_in(codes);
-  uint8_t* scales = p.target.scales.base + row_in(p.target.scales);
-  visit_element_type(codes.type, [&]<DataType kElement>() {
-    const auto piece = quantize_piece<kElement>(values, p.target.rule, kWholeWarp);
-    if (is_real)
-      piece.store(codes.base + first_byte(first_code, type_info(kElement).bits), scales,
-                  column / kResultPiece);
-  });
-  __syncwarp();
+  const auto& [codes, scales, rule] = p.target;
+  quantize_into_row(codes, row_in(codes), scales.base + row_in(scales), rule, values,
+                    column / kResultPiece, is_real);
 }
 
 // For a last operand in words. A warp loads squares of 8, and turns each to lie as the sums do.

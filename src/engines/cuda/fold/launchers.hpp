@@ -73,8 +73,6 @@ BLOCKSCALE_INLINE constexpr int store_tokens(int part_width) {
   return part_width % 32 == 0 ? 32 : 16;
 }
 constexpr int kStoreWeights = 64;
-// A thread quantizes this many neighbouring results.
-constexpr int kResultPiece = 16;
 
 // Which of a tile's rows of weights a thread has. With a gate they are the two sides of a result.
 struct WeightRows {

@@ -157,13 +157,6 @@ WeightRows weight_rows_of(const Epilogue& epilogue) {
   return {8, 1, kTileWeights / 2, static_cast<int>(epilogue.gate_distance)};
 }
 
-bool can_quantize_output(const MatmulProblem& problem) {
-  const View& codes = problem.c_target.codes;
-  return problem.shape.rank <= 3 && visit_element_type(codes.type, []<DataType>() {}) &&
-         has_aligned_rows(codes, problem.shape, kResultPiece) &&
-         has_scale_rows(problem.c_target.scales, problem.result_shape());
-}
-
 class Route {
  public:
   Route(const MatmulProblem& problem, const Tiling& tiling)

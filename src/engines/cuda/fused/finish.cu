@@ -1,5 +1,6 @@
 // The kernel after the product. It adds the shares of split tiles in a fixed order, recomputes
 // their suspects, and zeroes the rows that no group has.
+#include "engines/cuda/fused/quantize.cuh"
 #include "engines/cuda/fused/recompute.cuh"
 #include "engines/cuda/fused/results.cuh"
 
@@ -150,16 +151,34 @@ __device__ __noinline__ void recompute_own_part(const Product& p, void* table) {
   }
 }
 
+BLOCKSCALE_DEVICE Place whole_row(const Product& p, int row) {
+  return {.token = row, .tokens = 1, .weights = p.tiling.weights};
+}
+
 BLOCKSCALE_DEVICE void zero_rows(const Product& p, int first_row) {
 #pragma unroll 1
   for (auto row = static_cast<int>(first_row + blockIdx.x); row < p.problem.m();
        row += static_cast<int>(gridDim.x)) {
-    const Place place{.token = row, .tokens = 1, .weights = p.tiling.weights};
+    const Place place = whole_row(p, row);
 #pragma unroll 1
     for (auto weight = static_cast<int>(2 * threadIdx.x); weight < place.weights;
          weight += 2 * block_threads())
       finish_pair(p, place, weight, 0, {});
   }
+}
+
+// A thread block's own part and spare rows.
+__device__ __noinline__ void quantize_own_rows(const Product& p, void* table) {
+  const TileMap map(p, table);
+  const Part part = own_part(map, map.schedule());
+  const auto thread = static_cast<int>(threadIdx.x);
+  __syncthreads();
+  if (part.shares > 1)
+    quantize_results<2>(p, part.place, part.first_token, part.token_step, thread, block_threads());
+#pragma unroll 1
+  for (auto row = static_cast<int>(map.first_spare_row() + blockIdx.x); row < p.problem.m();
+       row += static_cast<int>(gridDim.x))
+    quantize_results<1>(p, whole_row(p, row), 0, 1, thread, block_threads());
 }
 
 // It starts once the product has waited for all earlier kernels, so all inputs are final, and
@@ -191,6 +210,7 @@ __global__ void __maxnreg__(112) finish(const __grid_constant__ Product p) {
     adder.run();
   }
   if (__syncthreads_or(static_cast<int>(suspects)) != 0) recompute_own_part(p, table);
+  if (p.quantizes_output) quantize_own_rows(p, table);
 }
 
 ProductKernel finish_for(DataType result) {

@@ -52,12 +52,14 @@ struct Product {
   bool has_epilogue;
   bool has_last_in_words;
   bool is_gated;
+  bool quantizes_output;
   // Tiles count a gate's two sides as neighbours. If they are halves of b, the second starts here.
   int second_half;
   Tiling tiling;
   Schedule schedule;  // Without groups.
   int clusters;       // That have work.
-  // For the thin kernel: the strips that each block has, and how many blocks have one more.
+  // For the thin kernel: the strips that each block has, and how many blocks have one more run.
+  int run_strips;
   int block_strips;
   int longer_blocks;
   // For the single kernel.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "engines/cuda/fused/loader.cuh"
+#include "engines/cuda/fused/quantize.cuh"
 #include "engines/cuda/fused/recompute.cuh"
 #include "engines/cuda/fused/results.cuh"
 #include "engines/cuda/fused/warpgroup.cuh"
@@ -21,8 +22,9 @@ inline __device__ __noinline__ void recompute_whole_tiles(const Product& p, void
   Work work{};
   for (int index = 0; schedule.work_at(cluster, index, work); ++index) {
     const uint32_t suspects = p.suspects[share_index(schedule, work.tile, cluster)][strip];
-    if (work.end - work.begin == schedule.stages && suspects != 0)
-      recompute_strip(p, map.place_of(work.tile), strip, suspects, 0, 1);
+    if (work.end - work.begin < schedule.stages) continue;
+    if (suspects != 0) recompute_strip(p, map.place_of(work.tile), strip, suspects, 0, 1);
+    if (p.quantizes_output) quantize_column<1>(p, map.place_of(work.tile), strip, 0, 1);
   }
 }
 
@@ -32,6 +34,7 @@ class Summer {
   static constexpr int kMostTokens = most_tokens(kFlavour);
   static constexpr bool kIsPaired = kFlavour == Flavour::kPaired;
   static constexpr bool kUsesWgmma = uses_wgmma(kFlavour);
+  static constexpr int kLoads = kIsPaired ? 8 : (kMostTokens + 31) / 32;
   using Layout = StageLayout<kBits, block_weights(kFlavour)>;
   using Sums = TileSums<kFlavour>;
   using OwnScales = StagedScales<kBits, kScale, kFlavour>;
@@ -57,7 +60,10 @@ class Summer {
       uint16_t* stored = &p_.suspects[job.share][strip()];
       if (is_leader_) store_global(stored, job.adds ? *stored | suspects : suspects);
       any |= suspects;
+      if (p_.quantizes_output && uniform(job.is_whole) != 0)
+        quantize_column<kLoads>(p_, job.place, strip(), 0, 1);
     }
+    if (p_.quantizes_output) any = uniform(!all_threads<128>(warpgroup_barrier(), any == 0));
     if (any != 0) recompute_whole_tiles(p_, cursor_.group_table(), strip());
   }
 

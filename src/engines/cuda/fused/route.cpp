@@ -107,11 +107,10 @@ class Route {
     p.box_tokens = static_cast<int>(std::min<int64_t>(tiling.tokens / p.token_boxes, token_rows_));
     if (tiling.flavour == kThin && extents.weight_bits > 4)
       promotion_ = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+    p.quantizes_output = can_quantize_output(problem) && !sums_in_slices() &&
+                         has_aligned_rows(problem.c, problem.result_shape());
     if (tiling.flavour == kThin) {
-      const auto strips = static_cast<int>(ceil_div(problem.n(), kStripWeights));
-      p.clusters = std::min(strips, tiling.clusters);
-      p.block_strips = strips / p.clusters;
-      p.longer_blocks = strips % p.clusters;
+      plan_strips();
     } else if (tiling.flavour == kSingle) {
       p.token_tiles = Divider::by(token_tiles(extents, tiling));
       p.shares = Divider::by(int64_t{tiling.cluster_size} * tiling.rings);
@@ -120,6 +119,7 @@ class Route {
     } else {
       plan_shares(static_cast<int>(token_tiles(extents, tiling)) * tiling.weight_tiles());
     }
+    if (p.quantizes_output) reserve_results();
     const KernelTypes types{problem.b.data.type, problem.b.scale.type, p.tokens.rows.type};
     kernel_ = (uses_wgmma ? hopper_product : portable_product)(types, tiling.flavour);
     overlaps_ = prepare_kernels(kernel_, device.shared_bytes);
@@ -127,6 +127,7 @@ class Route {
 
   int64_t scratch_bytes() const { return scratch_.size(); }
   bool quantizes_input() const { return product_.tokens.quantizes; }
+  bool quantizes_output() const { return product_.quantizes_output; }
   // Slices of K are added up in c.
   bool sums_in_slices() const {
     const Tiling& tiling = product_.tiling;
@@ -138,6 +139,7 @@ class Route {
     const Queue queue{static_cast<cudaStream_t>(call.stream), overlaps_};
     Product p = product_;
     p.problem = bind_buffers(p.problem, call.buffers);
+    if (p.quantizes_output) p.problem.c.base = call.scratch + results_offset_;
     p.partial_sums = reinterpret_cast<float*>(call.scratch + partial_sums_offset_);
     p.suspects = reinterpret_cast<Suspects*>(call.scratch + suspects_offset_);
     Tokens& tokens = p.tokens;
@@ -170,6 +172,26 @@ class Route {
                             {2, p.second_half * p.weight_pitch, 2},
                             {weight_rows_ - p.second_half, p.weight_pitch, box / 2}},
                            promotion_);
+  }
+
+  void plan_strips() {
+    Product& p = product_;
+    const auto strips = static_cast<int>(ceil_div(p.problem.n(), kStripWeights));
+    const int run = quantizing_run(p.tiling, p.is_gated);
+    p.quantizes_output &= run > 0;
+    p.run_strips = p.quantizes_output ? run : 1;
+    const int runs = strips / p.run_strips;
+    p.clusters = std::min(runs, p.tiling.clusters);
+    p.block_strips = runs / p.clusters * p.run_strips;
+    p.longer_blocks = runs % p.clusters;
+  }
+
+  void reserve_results() {
+    const Shape shape = product_.problem.result_shape();
+    int64_t last = 0;
+    for (int axis = 0; axis < shape.rank; ++axis)
+      last += (shape.dims[axis] - 1) * product_.problem.c.stride[axis];
+    results_offset_ = scratch_.reserve(4 * (last + 1));
   }
 
   void plan_shares(int tiles) {
@@ -247,6 +269,7 @@ class Route {
   int64_t unfit_offset_ = 0;
   int64_t late_globals_offset_ = 0;
   int64_t suspects_offset_ = 0;
+  int64_t results_offset_ = 0;
   int64_t partial_sums_offset_ = 0;
 };
 
@@ -257,8 +280,12 @@ Answer plan(const MatmulProblem& problem, const DeviceInfo& device, bool uses_wg
   const auto route = std::make_shared<const Route>(problem, device, uses_wgmma);
   if (problem.epilogue.is_present && route->sums_in_slices())
     return Declined{"a long sum to FP32 goes through memory"};
-  return Step{uses_wgmma ? "fused decode, wgmma" : "fused decode, mma.sync", route->scratch_bytes(),
-              [route](const Call& call) { route->run(call); }, 0, route->quantizes_input()};
+  return Step{uses_wgmma ? "fused decode, wgmma" : "fused decode, mma.sync",
+              route->scratch_bytes(),
+              [route](const Call& call) { route->run(call); },
+              0,
+              route->quantizes_input(),
+              route->quantizes_output()};
 }
 
 }  // namespace blockscale::cuda::fused

@@ -1,6 +1,7 @@
 // The product where one tile for each cluster fills the device, and a second kernel would show. A
 // tile has one, two or four columns of 64 weights. Each summing warpgroup takes one column for a
 // share of K, and the cluster adds up the shares through shared memory.
+#include "engines/cuda/fused/quantize.cuh"
 #include "engines/cuda/fused/recompute.cuh"
 #include "engines/cuda/fused/results.cuh"
 #include "engines/cuda/fused/warpgroup.cuh"
@@ -230,6 +231,8 @@ BLOCKSCALE_DEVICE void finish_tile(const Product& p, SingleControl& control, con
   if (suspects != 0)
     recompute_strip(p, share.source.place, warp & last_strip, suspects, share.index,
                     p.shares.divisor);
+  if (p.quantizes_output)
+    quantize_column<2>(p, share.source.place, warp & last_strip, share.index, p.shares.divisor);
 }
 
 // It leaves registers enough for the kernel that copies tokens.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "engines/cuda/fused/copier.cuh"
+#include "engines/cuda/fused/quantize.cuh"
 #include "engines/cuda/fused/recompute.cuh"
 #include "engines/cuda/fused/results.cuh"
 #include "engines/cuda/fused/weights.cuh"
@@ -17,9 +18,9 @@ constexpr int kStrips = block_weights(Flavour::kThin) / kStripWeights;
 template <int kBits, class Visit>
 BLOCKSCALE_DEVICE void for_each_thin_tile(const Product& p, const Visit& visit) {
   const auto block = static_cast<int>(blockIdx.x);
-  int strip = block * p.block_strips + min(block, p.longer_blocks);
+  int strip = block * p.block_strips + min(block, p.longer_blocks) * p.run_strips;
 #pragma unroll 1
-  for (int left = p.block_strips + (block < p.longer_blocks ? 1 : 0); left > 0;) {
+  for (int left = p.block_strips + (block < p.longer_blocks ? p.run_strips : 0); left > 0;) {
     const int strips = left == kStrips + 1 ? kStrips - 1 : min(left, kStrips);
     const int weight = strip * kStripWeights;
     visit(locate<kBits>(p, {0, 0, static_cast<int>(p.problem.shape.dims[0]), weight,
@@ -199,9 +200,12 @@ class ThinSummer {
     publish_to_copy_engine();
     sync_threads<kThreads>(1);
     cursor_.release(warp_);
-    if (is_sound) return;
-    recompute_strip(p_, place, warp_ / kGroups, suspects, warp_ % kGroups, kGroups);
-    sync_threads<kThreads>(1);
+    if (!is_sound) {
+      recompute_strip(p_, place, warp_ / kGroups, suspects, warp_ % kGroups, kGroups);
+      sync_threads<kThreads>(1);
+    }
+    if (p_.quantizes_output)
+      quantize_results<1>(p_, place, 0, 1, static_cast<int>(threadIdx.x), kThreads);
   }
 
   // Leaves the warp's real sums in the stage that it has just used, and says if it has suspects.

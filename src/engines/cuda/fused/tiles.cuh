@@ -16,8 +16,10 @@ namespace blockscale::cuda::fused {
 BLOCKSCALE_DEVICE void warm_parameters(const Product& p, unsigned threads) {
   constexpr unsigned kLineWords = 16;
   const unsigned bytes =
-      offsetof(Product, problem) +
-      (p.has_epilogue ? offsetof(MatmulProblem, a_source) : offsetof(MatmulProblem, epilogue));
+      p.quantizes_output
+          ? sizeof p
+          : offsetof(Product, problem) + (p.has_epilogue ? offsetof(MatmulProblem, a_source)
+                                                         : offsetof(MatmulProblem, epilogue));
   uint32_t any = 0;
 #pragma unroll 2
   for (unsigned at = threadIdx.x / 32 * kLineWords; at < bytes / 4; at += threads / 32 * kLineWords)

@@ -238,6 +238,14 @@ int64_t token_tiles(const Extents& extents, const Tiling& tiling) {
                             : extents.batches * ceil_div(extents.m, tiling.tokens);
 }
 
+int quantizing_run(const Tiling& tiling, bool is_gated) {
+  constexpr double kKernelStages = 4;  // Of one strip.
+  const int run = is_gated ? 4 : 2;
+  const int64_t most = ceil_div(ceil_div(tiling.weights, kStripWeights), tiling.clusters);
+  const auto more = static_cast<double>(round_up(most, run) - most);
+  return more * share_stages(tiling) <= kKernelStages ? run : 0;
+}
+
 double expected_microseconds(const Extents& extents, const Tiling& tiling) {
   if (tiling.flavour == kThin) return thin_time(extents, tiling);
   return tiling.flavour == kSingle ? single_time(extents, tiling) : tiled_time(extents, tiling);

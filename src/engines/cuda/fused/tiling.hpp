@@ -169,6 +169,10 @@ Tiling choose_tiling(const Extents& extents, const DeviceInfo& device, Flavour b
 // Exact without groups, and else the most that any offsets give.
 int64_t token_tiles(const Extents& extents, const Tiling& tiling);
 
+// For the thin kernel: the strips that make one block of a quantized result, which a thread block
+// must have whole. 0 if that would delay the busiest more than another kernel does.
+int quantizing_run(const Tiling& tiling, bool is_gated);
+
 double expected_microseconds(const Extents& extents, const Tiling& tiling);
 
 }  // namespace blockscale::cuda::fused

@@ -159,4 +159,17 @@ BLOCKSCALE_DEVICE QuantizedPiece<kElement, kCount> quantize_piece(std::array<flo
   return {pack_codes<kElement>(values), scale.code};
 }
 
+// By a whole warp, for piece `index` of a row of a matmul's results.
+template <size_t kCount>
+BLOCKSCALE_DEVICE void quantize_into_row(const View& codes, int64_t first_code, uint8_t* scales,
+                                         ScaleRule rule, const std::array<float, kCount>& values,
+                                         int index, bool is_real) {
+  visit_element_type(codes.type, [&]<DataType kElement>() {
+    const auto piece = quantize_piece<kElement>(values, rule, kWholeWarp);
+    if (is_real)
+      piece.store(codes.base + first_byte(first_code, type_info(kElement).bits), scales, index);
+  });
+  __syncwarp();
+}
+
 }  // namespace blockscale::cuda
