@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 import blockscale as bs
+from blockscale._timing import Call, device_name, race
 from matmul import Case, our_calls
 from quantize import check
-from timing import Call, device_name, race
 
 CASES = [
     Case("bfloat16", "mxfp4"),

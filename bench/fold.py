@@ -14,7 +14,7 @@ import torch
 import blockscale as bs
 import hostile
 import oracle
-from timing import device_name, race
+from blockscale._timing import device_name, race
 
 FORMATS = ("mxfp8_e4m3", "mxfp4")
 # Hostile operands are this many rows, repeated.

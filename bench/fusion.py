@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 import blockscale as bs
+from blockscale._timing import Call, default_device, device_name, race
 from matmul import real
-from timing import Call, default_device, device_name, race
 
 ROUNDS = 5
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {

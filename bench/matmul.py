@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import blockscale as bs
-from timing import Call, default_device, device_name, race, read_bandwidth
+from blockscale._timing import Call, default_device, device_name, race, read_bandwidth
 
 PLAIN = ("bfloat16", "float16", "float32")
 FP8 = torch.float8_e4m3fn

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import blockscale as bs
-from timing import Call, default_device, device_name, race
+from blockscale._timing import Call, default_device, device_name, race
 
 COLUMNS = ("quantize", "quantize across", "dequantize", "dequantize across")
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 import blockscale as bs
+from blockscale._cli.bench import plot_speedups
+from blockscale._timing import Call, device_name, race, read_bandwidth
 from matmul import Case, our_calls, relative_errors
-from timing import Call, device_name, race, read_bandwidth
 
 CASES = [
     "bfloat16:mxfp4",
@@ -127,18 +128,8 @@ def experts(count: int, n: int, k: int, bandwidth: float) -> None:
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
-    for name, speedups in results["speedups"].items():
-        style = "k:" if name == HUMMING else "-"
-        axes.plot(results["tokens"], speedups, style, label=name.removesuffix(", prepared"))
-    axes.axhline(1, color="grey", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:.0f}")
-    axes.set(title=results["title"], xlabel="M", ylabel="Speed-up over unquantized BF16", ylim=0)
-    axes.legend(title="activations x weights", frameon=False, loc="upper right")
-    figure.savefig(path, dpi=110)
+    speedups = {name.removesuffix(", prepared"): each for name, each in results["speedups"].items()}
+    plot_speedups(results["title"], "unquantized BF16", results["tokens"], speedups, path)
 
 
 def main() -> None:

@@ -261,6 +261,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_graph(module);
   bind_prepare(module);
   bind_formats(module);
+  module.def("engine_names", &engine_names);
   module.def("version", &version);
   module.def("cuda_device_count", &cuda_device_count);
   module.def("get_num_threads", &get_num_threads);

@@ -1,5 +1,10 @@
 """Block-scaled (MXFP8, MXFP6, MXFP4, MXINT8, NVFP4) quantize, dequantize and matmul."""
 
+import importlib
+from typing import Any
+
+from ._checkpoints.opening import load
+from ._checkpoints.saving import save
 from ._core import Error, GraphTensor, cuda_device_count, get_num_threads
 from ._core import version as _version
 from ._formats import FORMATS
@@ -24,9 +29,18 @@ __all__ = [
     "get_num_threads",
     "grouped_linear",
     "linear",
+    "load",
     "matmul",
     "prepare",
     "quantize",
     "record_plans",
+    "save",
     "set_num_threads",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports `torch` when it is first used, since it needs PyTorch."""
+    if name != "torch":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".torch", __name__)

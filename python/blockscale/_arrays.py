@@ -27,6 +27,12 @@ FLOAT_TYPES = {
 }
 
 
+def is_tracing() -> bool:
+    """Whether torch.compile is reading the caller. Arrays then have no memory."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 def device_name(device: int) -> str:
     return "cpu" if device == CPU else f"cuda:{device}"
 
@@ -107,8 +113,12 @@ class NumpyKind:
             raise Error(f"{name} is read-only; expected an array that can be written")
 
     def adopt(self, array: Array) -> Array:
-        """A uint8 or float32 array of any kind, as this kind on this device."""
-        return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+        """An array of any kind, as this kind on this device. It is a view where it can be."""
+        if isinstance(array, np.ndarray):
+            return array
+        array = array.cpu().resolve_conj().resolve_neg()
+        bits = torch_kind(CPU).view(array, f"int{8 * array.itemsize}")
+        return bits.numpy().view(_name_of(array.dtype))
 
     def empty_along(self, dtype: str, shape: Shape, innermost: int) -> Array:
         """An array with the layout dense(dtype, shape, innermost)."""
@@ -200,7 +210,9 @@ class TorchKind(NumpyKind):
 
     def adopt(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):
-            array = self._torch.from_numpy(np.array(array))
+            can_share = array.flags.behaved and min(array.strides, default=0) >= 0
+            bits = (array if can_share else np.array(array)).view(f"i{array.itemsize}")
+            array = self.view(self._torch.from_numpy(bits), _name_of(array.dtype))
         return array.to(self._device)
 
 

@@ -1,8 +1,10 @@
 """Checks on arguments that are not arrays."""
 
 import operator
+import os
 import reprlib
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from ._core import Error
@@ -40,6 +42,12 @@ def axis_of(axis: object, shape: tuple[int, ...]) -> int:
     if not -len(shape) <= index < len(shape):
         raise refusal("axis", axis, f"an axis of shape {shape}")
     return index % len(shape)
+
+
+def path_of(name: str, value: object) -> Path:
+    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value) or "\0" in str(value):
+        raise refusal(name, value, "a path")
+    return Path(value).expanduser()
 
 
 def engine_name(engine: object) -> str | None:

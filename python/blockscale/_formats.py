@@ -5,6 +5,8 @@ from typing import NamedTuple
 from . import _core
 from ._checks import refusal
 
+RULES = ("rceil", "floor", "even", "ceil")
+
 
 class Format(NamedTuple):
     name: str
@@ -13,6 +15,10 @@ class Format(NamedTuple):
     bits: int
     block_size: int
     has_global_scale: bool
+
+    @property
+    def rules(self) -> tuple[str, ...]:
+        return RULES[:1] if self.has_global_scale else RULES
 
 
 _BY_NAME = {

@@ -4,10 +4,10 @@ import numbers
 from typing import Any
 
 from . import _shortcuts
-from ._arrays import Array, Kind, dtype_name, inspect_floats, kind_of, require_device
+from ._arrays import Array, Kind, dtype_name, inspect_floats, is_tracing, kind_of, require_device
 from ._checks import engine_name, one_of, refusal
 from ._destination import check_out, finish, new_tensor
-from ._formats import format_named
+from ._formats import RULES, format_named
 from ._layout import Layout
 from ._matmul_plan import ACTIVATIONS, Request, plan_matmul, result_of
 from ._recipe import Quantized
@@ -33,8 +33,8 @@ def matmul(
     dtype, or a format for a quantized result; it defaults to the plain operand's, else float32.
     `exact` forbids routes that accumulate in less than FP32.
     """
-    options = (False, None, activation, alpha, out_dtype, exact, engine)
-    return _shortcuts.call(_run, options, (a, b, None, bias, residual, out))
+    options = (False, None, "rceil", activation, alpha, out_dtype, exact, engine)
+    return _call(options, (a, b, None, bias, residual, out))
 
 
 def linear(
@@ -49,13 +49,15 @@ def linear(
     out: Array | Tensor | None = None,
     exact: bool = False,
     engine: str | None = None,
+    *,
+    input_rule: str = "rceil",
 ) -> Any:
     """x @ w.T for x [..., K] and w [N, K], with matmul's options.
 
-    `quantize_input` names a format to which x is quantized first, within the same plan.
+    `quantize_input` names a format to which x is quantized first by `input_rule`, in the same plan.
     """
-    options = (True, quantize_input, activation, alpha, out_dtype, exact, engine)
-    return _shortcuts.call(_run, options, (x, w, None, bias, residual, out))
+    options = (True, quantize_input, input_rule, activation, alpha, out_dtype, exact, engine)
+    return _call(options, (x, w, None, bias, residual, out))
 
 
 def grouped_linear(
@@ -71,6 +73,8 @@ def grouped_linear(
     out: Array | Tensor | None = None,
     exact: bool = False,
     engine: str | None = None,
+    *,
+    input_rule: str = "rceil",
 ) -> Any:
     """linear for a mixture of experts: x [M, K] is sorted by expert, and w is [E, N, K].
 
@@ -79,8 +83,16 @@ def grouped_linear(
     """
     if offsets is None:
         raise refusal("offsets", offsets, "an int32 array")
-    options = (True, quantize_input, activation, alpha, out_dtype, exact, engine)
-    return _shortcuts.call(_run, options, (x, w, offsets, bias, residual, out))
+    options = (True, quantize_input, input_rule, activation, alpha, out_dtype, exact, engine)
+    return _call(options, (x, w, offsets, bias, residual, out))
+
+
+def _call(options: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
+    if is_tracing():
+        from .torch import _tracing
+
+        return _tracing.multiply(options, arrays)
+    return _shortcuts.call(_run, options, arrays)
 
 
 class _Arguments:
@@ -123,7 +135,7 @@ class _Arguments:
 
 
 def _run(options: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
-    is_linear, quantize_input, activation, alpha, out_dtype, exact, engine = options
+    is_linear, quantize_input, input_rule, activation, alpha, out_dtype, exact, engine = options
     a, b, offsets, bias, residual, out = arrays
     arguments = _Arguments()
     kind, a_layout = arguments.add("x" if is_linear else "a", a, None)
@@ -142,12 +154,16 @@ def _run(options: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
     out_kind, out_layout = (kind, None) if out is None else arguments.add("out", out, device)
     if out_dtype is None and out is not None:
         out_dtype = out.format if isinstance(out, Tensor) else out.dtype
+    input_format = (
+        None if quantize_input is None else format_named("quantize_input", quantize_input)
+    )
     request = Request(
         a_layout,
         b_layout,
         is_linear,
         offsets_layout,
-        None if quantize_input is None else format_named("quantize_input", quantize_input),
+        input_format,
+        one_of("input_rule", input_rule, input_format.rules if input_format else RULES[:1]),
         bias_layout,
         None if activation is None else one_of("activation", activation, ACTIVATIONS),
         alpha,

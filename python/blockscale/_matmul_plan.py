@@ -13,12 +13,12 @@ from ._plan import Plan
 from ._recipe import Quantized, Recipe, cache_plans, quantized_layout
 
 _MODES = {"relu": "relu_fwd", "gelu_tanh": "gelu_approx_tanh_fwd", "silu": "swish_fwd"}
-_GATED = ("swiglu", "swiglu_oss")
-ACTIVATIONS = (*_MODES, *_GATED)
+GATED = ("swiglu", "swiglu_oss")
+ACTIVATIONS = (*_MODES, *GATED)
 
 # gpt-oss's constants.
-_OSS_LIMIT = 7.0
-_OSS_BETA = 1.702
+OSS_LIMIT = 7.0
+OSS_BETA = 1.702
 
 _AnyLayout = TypeVar("_AnyLayout", bound=Layout | Quantized)
 
@@ -29,6 +29,7 @@ class Request(NamedTuple):
     is_linear: bool
     offsets: Layout | None
     input_format: Format | None
+    input_rule: str
     bias: Layout | None
     activation: str | None
     alpha: float
@@ -90,7 +91,7 @@ class _Shapes:
         rows = a.shape[-2:-1] if self._has_rows else ()
         self.sums: Shape = (*self._batch, *rows, *(b.shape[-1:] if self._has_columns else ()))
         self.result = self.sums
-        if request.activation in _GATED:
+        if request.activation in GATED:
             if b.shape[-1] % 2:
                 raise Error(
                     f"{both}; activation {request.activation!r} needs an even N, not {b.shape[-1]}"
@@ -112,8 +113,8 @@ class _Shapes:
         return result  # type: ignore[return-value]
 
 
-def _default_dtype(request: Request) -> str:
-    plain = {layout.dtype for layout in (request.a, request.b) if isinstance(layout, Layout)}
+def default_dtype(plain: set[str]) -> str:
+    """From the types of the operands that are not Tensors."""
     return plain.pop() if plain in ({"float16"}, {"bfloat16"}) else "float32"
 
 
@@ -124,7 +125,8 @@ def result_of(request: Request) -> tuple[Format | None, Layout | Quantized]:
     form = find_format(request.out_dtype)
     if form is not None:
         return form, quantized_layout("the result", form, shape, len(shape) - 1)
-    dtype = request.out_dtype or _default_dtype(request)
+    plain = {layout.dtype for layout in (request.a, request.b) if isinstance(layout, Layout)}
+    dtype = request.out_dtype or default_dtype(plain)
     return None, dense(float_type("out_dtype", dtype, ", or a format's name"), shape)
 
 
@@ -145,7 +147,9 @@ def _add_sums(
         a_name, b_name = shapes.names
         a = recipe.operand(a_name, shapes.a)
         if (form := request.input_format) is not None:
-            a = recipe.requantize(a_name, a, _input_layout(request, form, shapes))
+            a = recipe.requantize(
+                a_name, a, _input_layout(request, form, shapes), request.input_rule
+            )
         operands = (a, recipe.operand(b_name, shapes.b))
     if unused != "all":
         offsets = request.offsets and recipe.declare("offsets", request.offsets)
@@ -193,12 +197,10 @@ def _add_gate(recipe: Recipe, activation: str, sums: GraphTensor, columns: int) 
         gate, up = recipe.slice(sums, 0, columns // 2), recipe.slice(sums, columns // 2)
     else:
         gate, up = recipe.slice(sums, 0, step=2), recipe.slice(sums, 1, step=2)
-        gate = recipe.pointwise("min_op", gate, recipe.scalar(_OSS_LIMIT))
-        up = recipe.pointwise(
-            "relu_fwd", up, relu_lower_clip=-_OSS_LIMIT, relu_upper_clip=_OSS_LIMIT
-        )
+        gate = recipe.pointwise("min_op", gate, recipe.scalar(OSS_LIMIT))
+        up = recipe.pointwise("relu_fwd", up, relu_lower_clip=-OSS_LIMIT, relu_upper_clip=OSS_LIMIT)
         up = recipe.pointwise("add", up, recipe.scalar(1.0))
-    gate = recipe.pointwise("swish_fwd", gate, swish_beta=_OSS_BETA if is_interleaved else 1.0)
+    gate = recipe.pointwise("swish_fwd", gate, swish_beta=OSS_BETA if is_interleaved else 1.0)
     return recipe.pointwise("mul", gate, up)
 
 
@@ -228,7 +230,7 @@ def plan_matmul(request: Request, out: Layout | Quantized | None) -> Planned | N
 
     recipe = Recipe()
     values, zero_count = _add_sums(recipe, request, shapes, bias)
-    if request.activation in _GATED:
+    if request.activation in GATED:
         values = _add_gate(recipe, request.activation, values, shapes.b.shape[-1])
     elif request.activation is not None:
         values = recipe.pointwise(_MODES[request.activation], values)

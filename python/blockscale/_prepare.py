@@ -1,4 +1,5 @@
 import math
+import weakref
 
 from . import _core
 from ._arrays import CPU, Array, TorchKind
@@ -9,6 +10,10 @@ from ._tensor import Tensor
 # What prepared weights may take beyond the original's bytes.
 _GROWTH = 0.1
 _SPARE_BYTES = 64 << 10
+
+
+# Weights with a fold table, by their data's address. PyTorch's operators are given arrays alone.
+folded_at: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
 def prepare(w: Tensor) -> Tensor:
@@ -60,4 +65,6 @@ def _folded(w: Tensor, table_bytes: int) -> Tensor:
     table = kind.empty("uint8", (table_bytes,))
     buffers = [kind.address(array) for array in (data, scales, table)]
     _core.fold_weights(kind.device, w._form.element, *_rows_and_k(w), buffers, kind.stream())
-    return Tensor._of(kind, w._form, w.axis, block, data, scales, None)._with_table(table)
+    folded = Tensor._of(kind, w._form, w.axis, block, data, scales, None)._with_table(table)
+    folded_at[buffers[0]] = folded
+    return folded

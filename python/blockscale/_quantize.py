@@ -1,7 +1,7 @@
 from typing import Any
 
 from . import _shortcuts
-from ._arrays import Array, inspect_floats
+from ._arrays import Array, inspect_floats, is_tracing
 from ._checks import axis_of, engine_name, one_of, refusal
 from ._destination import check_out, finish, new_tensor
 from ._formats import format_named
@@ -10,8 +10,6 @@ from ._plan import Plan
 from ._recipe import Quantized, Recipe, cache_plans, quantized_layout
 from ._swizzle import LAYOUTS
 from ._tensor import Tensor, as_global_scale
-
-_RULES = ("rceil", "floor", "even", "ceil")
 
 _new_layout = cache_plans(quantized_layout)
 
@@ -36,7 +34,11 @@ def quantize(
     """
     options = (format, axis, rule, scale_layout, engine)
     result: Tensor
-    if global_scale is None or isinstance(global_scale, str):
+    if is_tracing():
+        from .torch import _tracing
+
+        result = _tracing.quantize(x, options, global_scale, out)
+    elif global_scale is None or isinstance(global_scale, str):
         result = _shortcuts.call(_quantize, (*options, global_scale), (x, out))
     else:
         result = _quantize((*options, global_scale), (x, out))
@@ -48,7 +50,7 @@ def _quantize(options: tuple[Any, ...], arrays: tuple[Array, Tensor | None]) -> 
     form = format_named("format", format)
     kind, layout, address = inspect_floats("x", x)
     axis = axis_of(axis, layout.shape)
-    one_of("rule", rule, ("rceil",) if form.has_global_scale else _RULES)
+    one_of("rule", rule, form.rules)
 
     per_row = isinstance(global_scale, str)
     if per_row and not (global_scale == "row" and form.has_global_scale):

@@ -130,9 +130,9 @@ class Recipe(Graph):
             self.declare(f"{name}.global_scale", layout.global_scale, global_scale)
         return data, scales, global_scale
 
-    def requantize(self, name: str, x: GraphTensor, layout: Quantized) -> GraphTensor:
+    def requantize(self, name: str, x: GraphTensor, layout: Quantized, rule: str) -> GraphTensor:
         """The real values of x once quantized, through virtual tensors."""
-        data, scales, global_scale = self.quantize_into(name, x, layout)
+        data, scales, global_scale = self.quantize_into(name, x, layout, rule=rule)
         for tensor in filter(None, (data, scales, global_scale)):
             tensor.set_output(False)
         return self.block_scale_dequantize(data, scales, layout.block, global_scale=global_scale)

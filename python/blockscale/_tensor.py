@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ._arrays import (
     Kind,
     device_name,
     float_type,
+    is_tracing,
     kind_of,
     parse_device,
     require_device,
@@ -112,7 +113,9 @@ class Tensor:
     """
 
     __slots__ = (
+        "__weakref__",
         "_axis",
+        "_block",
         "_data",
         "_fold",
         "_form",
@@ -120,9 +123,12 @@ class Tensor:
         "_is_addressable",
         "_kind",
         "_layout",
+        "_scale_layout",
         "_scales",
         "_signature",
+        "dtype",
     )
+    dtype: Any  # Only a module's weight has one: that of the floats that it stands for.
     # NumPy must not treat a Tensor as a sequence of objects.
     __array_ufunc__ = None
 
@@ -182,9 +188,23 @@ class Tensor:
     ) -> None:
         self._kind, self._form, self._axis = kind, form, axis
         self._data, self._scales, self._global = arrays
+        self._block, self._scale_layout = block, scale_layout
         self._fold: _Fold | None = None
+        if not is_tracing():
+            self._describe()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A Tensor that a compiled function made is described when it is first used."""
+            if name in ("_layout", "_signature", "_is_addressable"):
+                self._describe()
+            return object.__getattribute__(self, name)
+
+    def _describe(self) -> None:
+        kind, form, axis = self._kind, self._form, self._axis
+        shape, block, scale_layout = self.shape, self._block, self._scale_layout
         stored = kind.layout("data", self._data)
-        shape = replaced(stored.shape, axis, stored.shape[axis] * 8 // form.bits)
         # A graph counts strides in elements, which not every arrangement of packed bytes allows.
         strides = stored.strides
         self._is_addressable = True
@@ -246,7 +266,7 @@ class Tensor:
     def _blank(self) -> Callable[[], "Tensor"]:
         """Makes Tensors like this one from _empty(), with buffers of their own."""
         kind, form, axis, layout = self._kind, self._form, self._axis, self._layout
-        signature = self._signature
+        signature, block, scale_layout = self._signature, self._block, self._scale_layout
         new_data = kind.maker("uint8", tuple(self._data.shape), axis)
         scales_axis = axis if layout.scale_layout == "plain" else None
         new_scales = kind.maker("uint8", tuple(self._scales.shape), scales_axis)
@@ -257,6 +277,7 @@ class Tensor:
         def make() -> Tensor:
             new = Tensor.__new__(Tensor)
             new._kind, new._form, new._axis, new._layout = kind, form, axis, layout
+            new._block, new._scale_layout = block, scale_layout
             new._signature, new._fold, new._is_addressable = signature, None, True
             new._data, new._scales, new._global = (
                 new_data(),
@@ -282,7 +303,7 @@ class Tensor:
 
     def _current_fold(self) -> _Fold | None:
         """None also once the bytes have changed, since the table then describes other weights."""
-        fold = self._fold
+        fold = None if is_tracing() else self._fold
         return fold if fold is not None and fold.versions == self._versions() else None
 
     def _buffers(self) -> list[Array]:
@@ -300,7 +321,7 @@ class Tensor:
 
     @property
     def scale_layout(self) -> str:
-        return self._layout.scale_layout
+        return self._scale_layout
 
     def unswizzled(self) -> "Tensor":
         """The same data with plain scales, which are a copy if they were swizzled."""
@@ -329,7 +350,8 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        return self._layout.shape
+        packed = tuple(self._data.shape)
+        return replaced(packed, self._axis, packed[self._axis] * 8 // self._form.bits)
 
     @property
     def ndim(self) -> int:
@@ -342,7 +364,7 @@ class Tensor:
     @property
     def block(self) -> Shape:
         """The block's extent along each axis."""
-        return self._layout.block
+        return self._block
 
     @property
     def device(self) -> str:
@@ -400,14 +422,18 @@ class Tensor:
     def to(self, device: object) -> "Tensor":
         """The tensor on a device. On a GPU its arrays are PyTorch's."""
         index = parse_device(device)
-        if index == self._kind.device:
-            return self
-        kind = torch_kind(index)
+        return self if index == self._kind.device else self._as_kind(torch_kind(index))
+
+    def _as_kind(self, kind: Kind) -> "Tensor":
         arrays = [a if a is None else kind.adopt(a) for a in (self.data, self.scales, self._global)]
         return self._with(kind, self._axis, self.block, arrays)
 
     def dequantize(self, dtype: object = "float32", *, engine: str | None = None) -> Array:
         """The real values, rounded to `dtype`, in a row-major array."""
+        if is_tracing():
+            from .torch import _tracing
+
+            return _tracing.dequantize(self, dtype, engine)
         return _shortcuts.call(_dequantize, (dtype, engine), (self,))
 
     def __array__(self, *_args: object, **_kwargs: object) -> Any:

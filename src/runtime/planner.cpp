@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/failure.hpp"
+#include "blockscale/settings.hpp"
 #include "runtime/device_scope.hpp"
 
 namespace blockscale {
@@ -98,9 +99,7 @@ std::variant<Offer, Declined> ask(const Engine& engine, const Program& program,
 }
 
 std::string unknown_engine_reason() {
-  std::vector<std::string_view> names;
-  for (const Engine& engine : engines()) names.push_back(engine.name);
-  return concat("there is no such engine; the engines are ", names);
+  return concat("there is no such engine; the engines are ", engine_names());
 }
 
 const Engine* find_engine(int64_t id) {
@@ -110,6 +109,12 @@ const Engine* find_engine(int64_t id) {
 }
 
 }  // namespace
+
+std::vector<std::string> engine_names() {
+  std::vector<std::string> names;
+  for (const Engine& engine : engines()) names.emplace_back(engine.name);
+  return names;
+}
 
 Ranking rank_engines(const Program& program, const Device& device,
                      std::optional<int64_t> preferred) {

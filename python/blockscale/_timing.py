@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 Call = Callable[[], Any]
 
 
 def _gpu_timer(calls: Sequence[Call]) -> Callable[[], float]:
+    import torch
+
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
@@ -61,15 +61,21 @@ def race(
 
 def read_bandwidth(device: str) -> float:
     """Bytes a second."""
+    import torch
+
     data = torch.randn(1 << (29 if device == "cuda" else 27), device=device)
     return float(data.nbytes) / race({"sum": [data.sum] * 2}, device, rounds=5)["sum"]
 
 
 def device_name(device: str) -> str:
+    import torch
+
     if device == "cuda":
         return str(torch.cuda.get_device_name())
     return f"CPU, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def default_device() -> str:
+    import torch
+
     return "cuda" if torch.cuda.is_available() else "cpu"

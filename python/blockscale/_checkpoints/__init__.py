@@ -1,0 +1,1 @@
+"""Checkpoints: file formats, the layouts that their makers use in them, and conversion."""
