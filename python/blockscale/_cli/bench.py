@@ -86,7 +86,9 @@ def _measure(kind: Kind, options: argparse.Namespace, n: int, k: int) -> list[di
         for form, ws in weights.items():
             call = functools.partial(linear, x, quantize_input=options.activations, out=outs[form])
             contenders[form] = [functools.partial(call, w) for w in ws[:count]]
-        times = race(contenders, options.device, rounds=5)
+        # A CUDA graph of few short calls would time its own launch.
+        repeats = max(2048 // (m + 512), 1) * copies // count if kind.device != CPU else 1
+        times = race({key: calls * repeats for key, calls in contenders.items()}, options.device, 5)
         rows += [
             {
                 "tokens": m,
