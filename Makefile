@@ -6,26 +6,32 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DBLOCKSCALE_CUDA=$(CUDA) --log-level=WARNING
-SOURCES = $(shell find include src python tests examples bench -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
+SOURCES = $(shell find include src plugin python tests examples bench -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
 
-.PHONY: run test test-arm lint format bench clean tools configure-all build-all lint-tools
+.PHONY: run verify-native test test-arm lint format bench clean tools configure-all build-all lint-tools
 
 run: tools
 	$(CONFIGURE)
-	cmake --build $(BUILD) -j $(JOBS) --target mx_matmul
+	cmake --build $(BUILD) -j $(JOBS) --target mx_matmul blockscale_hipdnn_plugin
 	$(BUILD)/examples/mx_matmul
+
+verify-native: tools
+	$(CONFIGURE)
+	cmake --build $(BUILD) -j $(JOBS) --target verify_native
+	$(BUILD)/examples/verify_native
 
 test: build-all
 	$(BUILD)/tests/cpp/blockscale_tests --gtest_brief=1
 	tests/install.sh $(abspath $(VENV))/bin/python
-	$(VENV)/bin/python -m pytest -q
+	BLOCKSCALE_BUILD=$(BUILD) $(VENV)/bin/python -m pytest -q
 
-# Only Highway's headers are used, so the host's package serves.
+# Only the headers of Highway and FlatBuffers are used, so the host's packages serve.
 test-arm: tools
 	@scripts/require.sh g++-aarch64-linux-gnu qemu-user googletest
 	cmake -S . -B $(BUILD)/arm -G Ninja --toolchain cmake/aarch64.cmake --log-level=WARNING \
 	  -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_EXAMPLES=OFF \
 	  -Dhwy_DIR=/usr/lib/$$(g++ -print-multiarch)/cmake/hwy \
+	  -DFlatBuffers_DIR=/usr/lib/$$(g++ -print-multiarch)/cmake/flatbuffers \
 	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest
 	cmake --build $(BUILD)/arm -j $(JOBS) --target blockscale_tests
 	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/cpp/blockscale_tests --gtest_brief=1
@@ -35,6 +41,7 @@ lint: configure-all lint-tools
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
+	cmake --build $(BUILD) --target blockscale_schemas
 	scripts/tidy.sh $(BUILD)
 
 format: $(VENV)/installed lint-tools
@@ -53,7 +60,8 @@ clean:
 	rm -rf $(BUILD) python/blockscale/*.so
 
 tools:
-	@scripts/require.sh g++ cmake ninja-build libhwy-dev nlohmann-json3-dev
+	@scripts/require.sh g++ cmake ninja-build libhwy-dev nlohmann-json3-dev libflatbuffers-dev \
+	  flatbuffers-compiler
 
 lint-tools:
 	@scripts/require.sh clang-format-22 clang-tidy-22 libomp-22-dev

@@ -27,7 +27,9 @@ def rounded(values: Any, form: str, rule: str) -> Any:
         theirs = NVFP4Tensor.to_nvfp4(rows, per_tensor_scale=rows.abs().max() / 2688)
     else:
         mode = ScaleCalculationMode(rule)
-        theirs = MXTensor.to_mx(values.contiguous(), ELEMENTS[form], scaling_mode=mode)
+        theirs = MXTensor.to_mx(
+            values.contiguous(), ELEMENTS[format_named("format", form).name], scaling_mode=mode
+        )
     return theirs.dequantize(values.dtype).view(values.shape)
 
 

@@ -175,6 +175,16 @@ void bind_graph(nb::module_& module) {
              check(graph.serialize(text));
              return text;
            })
+      .def("read_binary",
+           [](Graph& graph, const nb::bytes& data) {
+             check(graph.from_binary({data.c_str(), data.c_str() + data.size()}));
+           })
+      .def("write_binary",
+           [](Graph& graph) {
+             Graph::Bytes data;
+             check(graph.serialize(data));
+             return nb::bytes(data.data(), data.size());
+           })
       .def("tensors",
            [](const Graph& graph) {
              const auto tensors = graph.getTensorsByUid();

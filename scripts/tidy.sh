@@ -5,7 +5,7 @@ build=$1
 tidy=(clang-tidy-22 --quiet)
 
 # The database's sources, so that a build without CUDA leaves out what it cannot compile.
-grep -oP "\"file\": \"\Q$PWD\E/\K(src|python|tests|examples|bench)/.*\.cpp" \
+grep -oP "\"file\": \"\Q$PWD\E/\K(src|plugin|python|tests|examples|bench)/.*\.cpp" \
   "$build/compile_commands.json" | sort -u | xargs -P "$(nproc)" -n 1 "${tidy[@]}" -p "$build"
 "${tidy[@]}" src/engines/cuda/absent.cpp -- -std=c++20 -Iinclude -Isrc
 

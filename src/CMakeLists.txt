@@ -17,8 +17,19 @@ add_library(blockscale_objects OBJECT
   engines/cuda/fused/tiling.cpp
   engines/cuda/route_choice.cpp
   engines/engines.cpp
+  engines/gpu_runtime.cpp
+  engines/hip/hip_runtime.cpp
+  engines/lt/gemm.cpp
+  engines/lt/hipblaslt.cpp
+  engines/lt/known_answer.cpp
+  engines/lt/library.cpp
+  engines/lt/lt_engine.cpp
+  engines/lt/matmul_descriptor.cpp
+  engines/lt/native_route.cpp
+  engines/lt/rules.cpp
   engines/reference/reference_engine.cpp
   format/names.cpp
+  graph/binary.cpp
   graph/dequantize_node.cpp
   graph/json.cpp
   graph/matmul_node.cpp
@@ -41,12 +52,14 @@ add_library(blockscale_objects OBJECT
   runtime/device.cpp
   runtime/graph_description.cpp
   runtime/graph_life_cycle.cpp
+  runtime/graph_storage.cpp
   runtime/plan.cpp
   runtime/planner.cpp
   runtime/prepare.cpp)
 target_include_directories(blockscale_objects PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(blockscale_objects SYSTEM PRIVATE ${hwy_INCLUDE_DIRS}
                            ${nlohmann_json_INCLUDE_DIRS})
+blockscale_add_schema(blockscale_objects graph/hipdnn.fbs)
 target_link_libraries(blockscale_objects PUBLIC OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 # Every engine must round alike, so no compiler may fuse a multiply and an add by itself. The other
 # two flags change no value; they let loops with selects and square roots vectorise.
@@ -85,9 +98,7 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/staged_output.cpp
     engines/cuda/tensor_map.cpp
     engines/cuda/widened_route.cpp
-    engines/lt/gemm.cpp
-    engines/lt/library.cpp
-    engines/lt/matmul_descriptor.cpp)
+    engines/lt/cublaslt.cpp)
   # These use instructions that only Hopper has.
   add_library(blockscale_hopper STATIC
     engines/cuda/fold/fold_tokens.cu
@@ -101,7 +112,7 @@ if(BLOCKSCALE_HAS_CUDA)
   target_include_directories(blockscale_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include .)
   target_compile_options(blockscale_hopper PRIVATE ${cuda_options})
   target_link_libraries(blockscale_objects PUBLIC blockscale_hopper CUDA::cudart_static)
-  set_source_files_properties(engines/lt/library.cpp PROPERTIES
+  set_source_files_properties(engines/lt/cublaslt.cpp PROPERTIES
     COMPILE_DEFINITIONS BLOCKSCALE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 else()
   target_sources(blockscale_objects PRIVATE engines/cuda/absent.cpp)

@@ -64,6 +64,19 @@ class Graph:
     def to_json(self) -> str:
         return self._core.write_json()
 
+    @classmethod
+    def from_binary(cls, data: bytes | bytearray | memoryview) -> "Graph":
+        """Reads hipDNN's FlatBuffers form."""
+        if not isinstance(data, (bytes, bytearray, memoryview)):
+            raise refusal("data", data, "bytes")
+        graph = cls()
+        graph._core.read_binary(bytes(data))
+        return graph
+
+    def to_binary(self) -> bytes:
+        """It refuses a graph that uses one of blockscale's additions to hipDNN's nodes."""
+        return self._core.write_binary()
+
     @property
     def tensors(self) -> dict[int, GraphTensor]:
         """The nodes' tensors by uid. Those given none get one from build or to_json."""

@@ -3,6 +3,7 @@
 #include "engines/cpu/cpu_engine.hpp"
 #include "engines/cuda/cuda_engine.hpp"
 #include "engines/engine.hpp"
+#include "engines/lt/lt_engine.hpp"
 #include "engines/reference/reference_engine.hpp"
 
 namespace blockscale {
@@ -18,6 +19,8 @@ Answer plan_reference(const Problem& problem, const Device& device) {
 
 std::span<const Engine> engines() {
   static constexpr std::array kEngines{
+      Engine{"cublaslt", lt::plan_cublaslt},
+      Engine{"hipblaslt", lt::plan_hipblaslt},
       Engine{"cuda", cuda::plan},
       Engine{"cpu", cpu::plan},
       Engine{"reference", plan_reference},

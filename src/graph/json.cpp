@@ -3,7 +3,6 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
-#include <unordered_map>
 #include <utility>
 
 #include "base/failure.hpp"
@@ -18,7 +17,6 @@ using Dequantize = BlockScaleDequantizeAttributes;
 using Quantize = BlockScaleQuantizeAttributes;
 using Pointwise = PointwiseAttributes;
 
-constexpr size_t kMaxBytes = size_t{16} << 20;
 constexpr size_t kMaxDepth = 64;
 
 struct FloatParameter {
@@ -311,8 +309,7 @@ TensorPtr read_tensor(Fields fields) {
       .set_alignment(fields.optional<int64_t>("alignment").value_or(16));
   if (fields.optional<bool>("is_runtime_pass_by_value").value_or(false) ||
       fields.find("ragged_offset_tensor_uid") != nullptr) {
-    fail(ErrorCode::GRAPH_NOT_SUPPORTED, fields.owner(),
-         " is ragged or passed by value at run time; neither is supported");
+    refuse_run_time_tensor(fields.owner());
   }
   fields.refuse_unknown_keys();
   return tensor;
@@ -356,8 +353,6 @@ void read_settings(SliceAttributes& node, Fields& fields, Fields& /*inputs*/) {
       .set_end(fields.optional<int64_t>("end"))
       .set_step(fields.optional<int64_t>("step"));
 }
-
-using TensorsByUid = std::unordered_map<int64_t, TensorPtr>;
 
 template <class Attributes>
 Attributes read_attributes(Fields& fields, const TensorsByUid& tensors) {
@@ -412,15 +407,12 @@ std::string write_json(const Model& model) {
   } catch (const Json::type_error& error) {
     fail_invalid("a name in the graph is not UTF-8, which JSON cannot hold: ", error.what());
   }
-  if (text.size() > kMaxBytes) {
-    fail_invalid("the graph's JSON would take ", text.size(), " bytes; the limit is 16 MiB");
-  }
+  check_stored_size(text.size(), "the graph's JSON");
   return text;
 }
 
 Model read_json(const std::string& text) {
-  if (text.size() > kMaxBytes)
-    fail_invalid("graph JSON has ", text.size(), " bytes; the limit is 16 MiB");
+  check_stored_size(text.size(), "graph JSON");
   FormChecker checker;
   Json::sax_parse(text, &checker);
   const Json json = Json::parse(text);
@@ -433,17 +425,10 @@ Model read_json(const std::string& text) {
                  fields.get<DataType>("compute_data_type")};
   model.preferred_engine = fields.optional<int64_t>("preferred_engine_id");
   const Json& nodes = fields.list("nodes");
-  if (nodes.size() > kMaxNodes) {
-    fail_invalid("the graph has ", nodes.size(), " nodes; the limit is ", kMaxNodes);
-  }
+  check_node_count(nodes.size());
   TensorsByUid tensors;
-  for (const Json& entry : fields.list("tensors")) {
-    const TensorPtr tensor = read_tensor({entry, concat("tensors[", tensors.size(), "]")});
-    if (!tensors.emplace(tensor->get_uid(), tensor).second) {
-      fail_invalid(describe(*tensor), " has the same uid as ",
-                   describe(*tensors.at(tensor->get_uid())));
-    }
-  }
+  for (const Json& entry : fields.list("tensors"))
+    add_tensor(tensors, read_tensor({entry, concat("tensors[", tensors.size(), "]")}));
   for (const Json& entry : nodes) {
     Node node{{}, model.types};
     read_node(node.attributes, {entry, concat("nodes[", model.nodes.size(), "]")}, tensors);

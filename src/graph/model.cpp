@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "base/failure.hpp"
+#include "base/sizes.hpp"
 
 namespace blockscale::graph {
 namespace {
@@ -41,6 +42,24 @@ std::vector<TensorPtr> tensors_of(const Model& model) {
 std::string describe(const TensorAttributes& tensor) {
   return concat("tensor '", tensor.get_name(), "'",
                 tensor.has_uid() ? concat(" (uid ", tensor.get_uid(), ")") : "");
+}
+
+void add_tensor(TensorsByUid& tensors, const TensorPtr& tensor) {
+  const auto [owner, is_new] = tensors.emplace(tensor->get_uid(), tensor);
+  if (!is_new) fail_invalid(describe(*tensor), " has the same uid as ", describe(*owner->second));
+}
+
+void check_node_count(size_t count) {
+  if (count > kMaxNodes) fail_invalid("the graph has ", count, " nodes; the limit is ", kMaxNodes);
+}
+
+void check_stored_size(size_t bytes, std::string_view what) {
+  if (bytes > size_t{16} << 20) fail_invalid(what, " has ", bytes, " bytes; the limit is 16 MiB");
+}
+
+void refuse_run_time_tensor(const std::string& tensor) {
+  fail(ErrorCode::GRAPH_NOT_SUPPORTED, tensor,
+       " is ragged or passed by value at run time; neither is supported");
 }
 
 void assign_uids(const Model& model) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <variant>
 #include <vector>
 
@@ -128,6 +129,13 @@ template <class Attributes>
 std::string describe_node(const Attributes& node) {
   return std::string(Kind<Attributes>::kName) + " node '" + node.get_name() + "'";
 }
+
+// What the readers of stored graphs share. All throw Failure.
+using TensorsByUid = std::unordered_map<int64_t, TensorPtr>;
+void add_tensor(TensorsByUid& tensors, const TensorPtr& tensor);
+void check_node_count(size_t count);
+void check_stored_size(size_t bytes, std::string_view what);
+[[noreturn]] void refuse_run_time_tensor(const std::string& tensor);
 
 // Gives each tensor that has no uid the lowest free one, in order of first appearance.
 void assign_uids(const Model& model);

@@ -16,8 +16,6 @@ void infer(const SliceAttributes& node);
 Dims block_extents(const BlockScaleDequantizeAttributes& node);
 Dims block_extents(const BlockScaleQuantizeAttributes& node);
 
-constexpr int64_t kSwizzleRows = 128;
-constexpr int64_t kSwizzleColumns = 4;
 constexpr size_t kMostSwizzledRank = 5;
 
 // The blocked axis, if such blocks can have swizzled scales.

@@ -3,6 +3,7 @@
 
 #include "base/failure.hpp"
 #include "base/sizes.hpp"
+#include "format/swizzle.hpp"
 #include "graph/nodes.hpp"
 
 namespace blockscale::graph {

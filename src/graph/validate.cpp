@@ -29,14 +29,9 @@ void check_ports(const Attributes& node) {
 }
 
 void check_uids(const Model& model) {
-  std::unordered_map<int64_t, TensorPtr> owners;
+  TensorsByUid owners;
   for (const TensorPtr& tensor : tensors_of(model)) {
-    if (!tensor->has_uid()) continue;
-    const auto [owner, is_new] = owners.emplace(tensor->get_uid(), tensor);
-    if (!is_new) {
-      fail_invalid(graph::describe(*tensor), " has the same uid as ",
-                   graph::describe(*owner->second));
-    }
+    if (tensor->has_uid()) add_tensor(owners, tensor);
   }
 }
 
@@ -158,9 +153,7 @@ void check_compute_type(Attributes& node, const DefaultTypes& types) {
 }  // namespace
 
 void validate(Model& model) {
-  if (model.nodes.size() > kMaxNodes) {
-    fail_invalid("the graph has ", model.nodes.size(), " nodes; the limit is ", kMaxNodes);
-  }
+  check_node_count(model.nodes.size());
   for (const Node& node : model.nodes) {
     std::visit([](const auto& attributes) { check_ports(attributes); }, node.attributes);
   }

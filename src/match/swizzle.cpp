@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "format/swizzle.hpp"
 #include "graph/nodes.hpp"
 #include "graph/strides.hpp"
 #include "match/attributes.hpp"
@@ -9,8 +10,6 @@
 namespace blockscale {
 namespace {
 
-using graph::kSwizzleColumns;
-using graph::kSwizzleRows;
 using graph::TensorPtr;
 
 template <class BlockScale>
@@ -29,7 +28,6 @@ TensorPtr plain_twin(const graph::TensorAttributes& scale, int axis) {
 // From the swizzled tensor to the plain one.
 PointwiseProblem copy_of(const TensorPtr& swizzled, const TensorPtr& plain, int axis,
                          ProgramBuilder& program) {
-  constexpr int64_t kTile = kSwizzleRows * kSwizzleColumns;
   const Shape shape = shape_of(plain);
   PointwiseProblem copy{
       shape, {program.view_of(swizzled, shape.rank)}, program.view_of(plain, shape.rank)};
@@ -46,7 +44,8 @@ PointwiseProblem copy_of(const TensorPtr& swizzled, const TensorPtr& plain, int 
   };
   set(copy.shape.dims, {shape.dims[row_axis] / kSwizzleRows, 4, 32, tiles, kSwizzleColumns});
   set(copy.out.stride, {kSwizzleRows * down, 32 * down, down, kSwizzleColumns * across, across});
-  set(copy.in[0].stride, {tiles * kTile, kSwizzleColumns, 4 * kSwizzleColumns, kTile, 1});
+  const auto at = [&](int64_t row, int64_t column) { return swizzled_offset(row, column, tiles); };
+  set(copy.in[0].stride, {at(kSwizzleRows, 0), at(32, 0), at(1, 0), at(0, kSwizzleColumns), 1});
   copy.in[0].type = copy.out.type = DataType::UINT8;
   return copy;
 }

@@ -23,7 +23,7 @@ Error copy(const Handle& handle, void* destination, const void* source, size_t b
     if (is_cpu(handle)) {
       std::memcpy(destination, source, bytes);
     } else {
-      cuda::copy(destination, source, bytes, handle.get_stream());
+      runtime_of(handle.get_device().kind).copy(destination, source, bytes, handle.get_stream());
     }
   });
 }
@@ -33,19 +33,22 @@ Error copy(const Handle& handle, void* destination, const void* source, size_t b
 std::string version() { return BLOCKSCALE_VERSION; }
 
 std::string to_string(const Device& device) {
-  return device.kind == DeviceKind::CPU ? "cpu" : concat("cuda:", device.index);
+  if (device.kind == DeviceKind::CPU) return "cpu";
+  return concat(device.kind == DeviceKind::HIP ? "hip:" : "cuda:", device.index);
 }
 
 void require_usable(const Device& device) {
   if (device.kind == DeviceKind::CPU) return;
-  if (const std::string reason = cuda::why_unusable(device.index); !reason.empty()) {
+  if (const std::string reason = runtime_of(device.kind).why_unusable(device.index);
+      !reason.empty()) {
     fail(ErrorCode::INVALID_CUDA_DEVICE, "device ", to_string(device), " cannot be used: ", reason);
   }
 }
 
 Handle::Handle() {
-  const int index = cuda::current_device();
-  if (cuda::why_unusable(index).empty()) device_ = {DeviceKind::CUDA, index};
+  const GpuRuntime& cuda = runtime_of(DeviceKind::CUDA);
+  const int index = cuda.current_device();
+  if (cuda.why_unusable(index).empty()) device_ = {DeviceKind::CUDA, index};
 }
 
 Error Buffer::allocate(const Handle& handle, size_t bytes) {
@@ -59,7 +62,8 @@ Error Buffer::allocate(const Handle& handle, size_t bytes) {
       }
       memory_ = {memory, std::free};
     } else {
-      memory_ = {cuda::allocate(bytes), cuda::release};
+      const GpuRuntime& runtime = runtime_of(handle.get_device().kind);
+      memory_ = {runtime.allocate(bytes), runtime.release};
     }
     handle_ = handle;
     size_ = bytes;
@@ -77,7 +81,7 @@ Error Buffer::copy_to_host(void* destination, size_t bytes) const {
 Error synchronize(const Handle& handle) {
   return guarded([&] {
     const DeviceScope scope(handle.get_device());
-    if (!is_cpu(handle)) cuda::synchronize(handle.get_stream());
+    if (!is_cpu(handle)) runtime_of(handle.get_device().kind).synchronize(handle.get_stream());
   });
 }
 

@@ -4,7 +4,7 @@
 
 #include "base/parallel.hpp"
 #include "blockscale/handle.hpp"
-#include "engines/cuda/cuda_engine.hpp"
+#include "engines/gpu_runtime.hpp"
 
 namespace blockscale {
 
@@ -15,12 +15,12 @@ void require_usable(const Device& device);
 class DeviceScope {
  public:
   explicit DeviceScope(const Device& device) {
-    if (device.kind == DeviceKind::CUDA) gpu_.emplace(device.index);
+    if (device.kind != DeviceKind::CPU) gpu_.emplace(device);
   }
 
  private:
   DefaultFloatMode float_mode_;
-  std::optional<cuda::DeviceScope> gpu_;
+  std::optional<GpuScope> gpu_;
 };
 
 }  // namespace blockscale

@@ -1,6 +1,5 @@
-// The part of Graph that describes: settings, nodes, JSON.
+// The part of Graph that describes: settings and nodes.
 #include "base/failure.hpp"
-#include "graph/json.hpp"
 #include "graph/validate.hpp"
 #include "runtime/graph_state.hpp"
 
@@ -144,43 +143,6 @@ void Graph::State::finish_model() {
   assign_uids(model);
   graph::validate(model);
   require_real_output(model);
-}
-
-Error Graph::serialize(std::string& json) {
-  return guarded([&] {
-    state().finish_model();
-    json = write_json(state().model);
-  });
-}
-
-Error Graph::serialize(std::string& json) const {
-  if (!state().lowered)
-    return {ErrorCode::INVALID_VALUE, "a const graph must be built before it is serialized"};
-  return guarded([&] { json = write_json(state().model); });
-}
-
-std::pair<std::string, Error> Graph::to_json() {
-  std::pair<std::string, Error> result;
-  result.second = serialize(result.first);
-  return result;
-}
-
-std::pair<std::string, Error> Graph::to_json() const {
-  std::pair<std::string, Error> result;
-  result.second = serialize(result.first);
-  return result;
-}
-
-Error Graph::deserialize(const std::string& json) {
-  return guarded([&] {
-    state().model = read_json(json);
-    state().discard_build();
-  });
-}
-
-Error Graph::deserialize(const Handle& handle, const std::string& json) {
-  BLOCKSCALE_CHECK_ERROR(deserialize(json));
-  return build_operation_graph(handle);
 }
 
 std::unordered_map<int64_t, TensorPtr> Graph::getTensorsByUid() const {

@@ -11,8 +11,8 @@ namespace {
 void check_reachable(const Plan& plan, const std::vector<void*>& pointers, void* workspace) {
   if (plan.get_device().kind == DeviceKind::CPU) return;
   const DeviceScope scope(plan.get_device());
-  const auto is_foreign = [](void* pointer) {
-    return pointer != nullptr && !cuda::can_reach(pointer);
+  const auto is_foreign = [&](void* pointer) {
+    return pointer != nullptr && !runtime_of(plan.get_device().kind).can_reach(pointer);
   };
   const auto refuse = [&](const auto&... what) {
     fail_invalid(what..., " is not in memory that ", to_string(plan.get_device()),

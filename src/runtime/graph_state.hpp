@@ -30,6 +30,10 @@ struct Graph::State {
     lowered.reset();
     discard_plan();
   }
+  void replace_model(Model other) {
+    model = std::move(other);
+    discard_build();
+  }
   void add_node(Node node) {
     node.types = model.types;
     model.nodes.push_back(std::move(node));
@@ -38,6 +42,8 @@ struct Graph::State {
 
   // These throw Failure.
   void finish_model();
+  const Model& model_to_store();
+  const Model& model_to_store() const;
   const Lowered& require_lowered() const;
   Ranking rank();
   void choose_plan(std::optional<int64_t> forced);

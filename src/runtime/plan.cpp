@@ -64,9 +64,10 @@ Error Plan::get_fast_share(const Handle& handle, const void* workspace, double& 
     if (!tallies.empty()) {
       if (workspace == nullptr) fail_invalid("the workspace is null");
       const DeviceScope scope(state_->device);
-      cuda::copy(tallies.data(),
-                 static_cast<const uint8_t*>(workspace) + bytes_to_alignment(workspace),
-                 tallies.size() * sizeof(Tally), handle.get_stream());
+      runtime_of(state_->device.kind)
+          .copy(tallies.data(),
+                static_cast<const uint8_t*>(workspace) + bytes_to_alignment(workspace),
+                tallies.size() * sizeof(Tally), handle.get_stream());
     }
     Tally total;
     for (const Tally& tally : tallies) total = {total.fast + tally.fast, total.all + tally.all};

@@ -1,6 +1,7 @@
 #include "blockscale/prepare.hpp"
 
 #include "base/failure.hpp"
+#include "engines/cuda/cuda_engine.hpp"
 #include "problem/fold_table.hpp"
 #include "runtime/device_scope.hpp"
 
@@ -32,7 +33,7 @@ Error fold_weights(const Handle& handle, const WeightShape& shape, void* data, v
     }
     const DeviceScope scope(handle.get_device());
     const auto check = [&](const char* name, const void* pointer, uintptr_t alignment) {
-      if (pointer == nullptr || !cuda::can_reach(pointer) ||
+      if (pointer == nullptr || !cuda::runtime().can_reach(pointer) ||
           reinterpret_cast<uintptr_t>(pointer) % alignment != 0) {
         fail_invalid(name, " is at ", pointer, "; expected memory of ",
                      to_string(handle.get_device()), ", aligned to ", alignment, " bytes");

@@ -17,7 +17,8 @@ add_executable(blockscale_tests
   quantize_node_test.cpp
   strides_test.cpp
   tiling_test.cpp
-  validate_test.cpp)
+  validate_test.cpp
+  vendor_abi_test.cpp)
 if(BLOCKSCALE_HAS_CUDA)
   target_sources(blockscale_tests PRIVATE cuda_test.cpp matmul_descriptor_test.cpp
                  routes_gpu_test.cpp)
@@ -26,3 +27,13 @@ target_include_directories(blockscale_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(blockscale_tests PRIVATE -O1)
 target_link_libraries(blockscale_tests PRIVATE blockscale_objects GTest::gtest_main)
 add_test(NAME cpp COMMAND blockscale_tests)
+
+if(BLOCKSCALE_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+endif()
+find_path(BLOCKSCALE_ROCM_HEADERS hipblas-common/hipblas-common.h
+          PATHS $ENV{ROCM_PATH}/include /opt/rocm/include ${Python_SITELIB}/triton/backends/amd/include)
+if(BLOCKSCALE_ROCM_HEADERS)
+  set_source_files_properties(vendor_abi_test.cpp PROPERTIES
+                              COMPILE_OPTIONS "-isystem;${BLOCKSCALE_ROCM_HEADERS}")
+endif()

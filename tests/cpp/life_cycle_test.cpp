@@ -56,8 +56,8 @@ TEST(LifeCycle, RankingAndPreference) {
   Dims ids;
   ASSERT_OK(graph.get_ranked_engine_ids(ids));
   EXPECT_EQ(ids, (Dims{engine_id("cpu"), engine_id("reference")}));
-  ASSERT_EQ(graph.get_declined_engines().size(), 1U);
-  EXPECT_EQ(graph.get_declined_engines()[0].engine, "cuda");
+  ASSERT_EQ(graph.get_declined_engines().size(), engine_names().size() - 2);
+  EXPECT_EQ(graph.get_declined_engines().back().engine, "cuda");
 
   for (const auto& [preferred, chosen] :
        {std::pair("reference", "reference"), {"cuda", "cpu"}, {"unheard of", "cpu"}, {"", "cpu"}}) {

@@ -49,6 +49,8 @@ def random_buffer(tensor, is_scale, rng):
 
 
 def build(target, graph):
+    if hasattr(target, "build"):
+        return target.build(graph)
     return bs.Graph.from_json(json.dumps(graph)).build(target.device, target.engine)
 
 

@@ -23,7 +23,7 @@ def test_the_default_engine_and_the_reasons_of_the_others(tuned):
     plan = doubling_graph().build(tuned.device)
     assert plan.engine == tuned.engine
     other = "cpu" if tuned.engine == "cuda" else "cuda"
-    assert list(plan.declined) == [other]
+    assert list(plan.declined) == ["cublaslt", "hipblaslt", other]
     assert len(plan.declined[other]) > 10
 
 

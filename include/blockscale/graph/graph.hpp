@@ -120,6 +120,18 @@ class BLOCKSCALE_API Graph {
     return deserialize(handle, json);
   }
 
+  // The same for hipDNN's FlatBuffers form, which refuses a graph that uses one of our additions.
+  // Bytes that are no graph give UNSUPPORTED_GRAPH_FORMAT.
+  using Bytes = std::vector<uint8_t>;
+  Error serialize(Bytes& bytes);
+  Error serialize(Bytes& bytes) const;
+  std::pair<Bytes, Error> to_binary();
+  std::pair<Bytes, Error> to_binary() const;
+  Error deserialize(const Bytes& bytes) { return from_binary(bytes); }
+  Error deserialize(const Handle& handle, const Bytes& bytes) { return from_binary(handle, bytes); }
+  Error from_binary(const Bytes& bytes);
+  Error from_binary(const Handle& handle, const Bytes& bytes);
+
   std::unordered_map<int64_t, TensorPtr> getTensorsByUid() const;
   std::unordered_map<std::string, TensorPtr> getTensorsByName() const;
 

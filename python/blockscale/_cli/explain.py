@@ -12,6 +12,7 @@ _MOST_BYTES = 16 << 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("graph", type=Path, help="a graph's JSON")
+    parser.add_argument("--binary", action="store_true", help="it is in hipDNN's binary form")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:<index>; default: cpu")
     parser.add_argument("--engine", help="force this engine; it is an error if it declines")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the text")
@@ -39,7 +40,8 @@ def run(options: argparse.Namespace) -> None:
         # One byte past the limit is enough to be refused.
         text = stream.read(_MOST_BYTES + 1)
     try:
-        answers = _answers(Graph.from_json(text), options.device, options.engine)
+        graph = Graph.from_binary(text) if options.binary else Graph.from_json(text)
+        answers = _answers(graph, options.device, options.engine)
     except Error as error:
         raise Error(f"{options.graph}: {error}") from None
     if options.json:

@@ -63,10 +63,6 @@ def from_torchao(tensor: Any) -> Tensor:
 
 def to_torchao(tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> Any:
     """An MXTensor or NVFP4Tensor that stands for values of `dtype`."""
-    from torchao.prototype.mx_formats.mx_tensor import MXTensor
-    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
-    from torchao.quantization.quantize_.common import KernelPreference
-
     q = as_torch("tensor", tensor, getattr(tensor, "ndim", 2))
     if q.ndim == 2 and q.axis == 0:
         return to_torchao(q.T, dtype).t()
@@ -81,6 +77,10 @@ def to_torchao(tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> Any:
             f"tensor is {q} in blocks of {q.block}; torchao has no MXINT8, FP32 scales, global"
             " scales for rows, or blocks other than whole ones along a matrix's rows"
         )
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+    from torchao.quantization.quantize_.common import KernelPreference
+
     codes, scales, is_swizzled = (
         q.data.contiguous(),
         q.scales.contiguous(),

@@ -1,6 +1,7 @@
 // A build without the CUDA toolkit: there are no devices, and every request says why.
 #include "base/failure.hpp"
 #include "engines/cuda/cuda_engine.hpp"
+#include "engines/lt/library.hpp"
 
 namespace blockscale {
 
@@ -17,19 +18,20 @@ constexpr const char* kReason = "this build of blockscale has no CUDA support";
 
 Answer plan(const Problem& /*problem*/, const Device& /*device*/) { return Declined{kReason}; }
 Answer plan_general(const Problem& problem, const Device& device) { return plan(problem, device); }
-std::string why_unusable(int /*device*/) { return kReason; }
-int current_device() { return 0; }
-DeviceScope::DeviceScope(int /*device*/) { refuse(); }
-DeviceScope::~DeviceScope() = default;
-bool can_reach(const void* /*pointer*/) { return false; }
-void* allocate(size_t /*bytes*/) { refuse(); }
-void release(void* /*pointer*/) {}
-void copy(void* /*destination*/, const void* /*source*/, size_t /*bytes*/, void* /*stream*/) {
-  refuse();
+
+// Nothing else is called for a device that cannot be used or selected.
+const GpuRuntime& runtime() {
+  static constexpr GpuRuntime kRuntime{.why_unusable = [](int) { return std::string(kReason); },
+                                       .current_device = [] { return 0; },
+                                       .set_device = [](int) { refuse(); }};
+  return kRuntime;
 }
-void synchronize(void* /*stream*/) { refuse(); }
+
 bool uses_fold_table(int, DataType, int64_t, int64_t) { return false; }
 void fold_weights(DataType, int64_t, int64_t, void*, void*, void*, void*) { refuse(); }
 
 }  // namespace cuda
+
+const lt::Library& lt::cublaslt() { cuda::refuse(); }
+
 }  // namespace blockscale

@@ -118,7 +118,7 @@ Step tuned_step(const SomeProblem& problem, const Device&) {
 
 Answer plan_general(const Problem& problem, const Device& device) {
   if (device.kind != DeviceKind::CUDA)
-    return Declined{"it needs a GPU, and the device is " + to_string(device)};
+    return Declined{"it needs an NVIDIA GPU, and the device is " + to_string(device)};
   return std::visit([](const auto& each) { return general_step(each); }, problem);
 }
 

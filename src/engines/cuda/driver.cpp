@@ -31,6 +31,8 @@ DeviceInfo device_info(int device) {
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
+namespace {
+
 std::string why_unusable(int device) {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
@@ -49,17 +51,6 @@ int current_device() {
   return cudaGetDevice(&device) == cudaSuccess ? device : 0;
 }
 
-// Also set when it is already the current one: that is what gives a new thread its context.
-DeviceScope::DeviceScope(int device) {
-  const int current = current_device();
-  check(cudaSetDevice(device), "select the device");
-  if (current != device) previous_ = current;
-}
-
-DeviceScope::~DeviceScope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
-}
-
 bool can_reach(const void* pointer) {
   cudaPointerAttributes attributes{};
   check(cudaPointerGetAttributes(&attributes, pointer), "look a pointer up");
@@ -73,7 +64,9 @@ void* allocate(size_t bytes) {
   return pointer;
 }
 
-void release(void* pointer) { cudaFree(pointer); }
+void synchronize(void* stream) {
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "finish the stream's work");
+}
 
 void copy(void* destination, const void* source, size_t bytes, void* stream) {
   check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault,
@@ -82,8 +75,35 @@ void copy(void* destination, const void* source, size_t bytes, void* stream) {
   synchronize(stream);
 }
 
-void synchronize(void* stream) {
-  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "finish the stream's work");
+void* create_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  return stream;
+}
+
+int exchange_capture_mode(int number) {
+  auto mode = static_cast<cudaStreamCaptureMode>(number);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return mode;
+}
+
+}  // namespace
+
+const GpuRuntime& runtime() {
+  static constexpr GpuRuntime kRuntime{
+      .why_unusable = why_unusable,
+      .current_device = current_device,
+      .set_device = [](int device) { check(cudaSetDevice(device), "select the device"); },
+      .can_reach = can_reach,
+      .allocate = allocate,
+      .release = [](void* pointer) { cudaFree(pointer); },
+      .copy = copy,
+      .synchronize = synchronize,
+      .create_stream = create_stream,
+      .relax_capture = [] { return exchange_capture_mode(cudaStreamCaptureModeRelaxed); },
+      .restore_capture = [](int mode) { exchange_capture_mode(mode); },
+  };
+  return kRuntime;
 }
 
 }  // namespace cuda

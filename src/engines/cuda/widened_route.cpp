@@ -219,10 +219,10 @@ class WidenedRoute {
         a_.gemm_matrix(axis),
         b_.gemm_matrix(axis),
         {c.type, true, std::max(c.stride[shape.rank - 2], n), axis < 0 ? 0 : c.stride[axis]}};
-    gemms_.emplace_back(gemm, device_.index);
+    gemms_.emplace_back(lt::cublaslt(), gemm, device_.index);
     if (k % gemm.k != 0) {
       gemm.k = k % gemm.k;
-      gemms_.emplace_back(gemm, device_.index);
+      gemms_.emplace_back(lt::cublaslt(), gemm, device_.index);
     }
     gemm_offset_ = scratch_.reserve(
         std::max(gemms_.front().workspace_bytes(), gemms_.back().workspace_bytes()));
@@ -265,7 +265,7 @@ class WidenedRoute {
 }  // namespace
 
 Answer plan_widened(const MatmulProblem& problem, const DeviceInfo& device) {
-  if (!lt::library().failure.empty()) return Declined{lt::library().failure};
+  if (!lt::cublaslt().failure().empty()) return Declined{lt::cublaslt().failure()};
   if (problem.epilogue.is_present) return Declined{"cuBLASLt runs no epilogue"};
   try {
     const auto route = std::make_shared<const WidenedRoute>(problem, device);

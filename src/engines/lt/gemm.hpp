@@ -1,9 +1,9 @@
-// One dense product through the vendor's library, in our terms: c[m, n] = sum of a[m, k] * b[n, k],
+// One product through the vendor's library, in our terms: c[m, n] = sum of a[m, k] * b[n, k],
 // with c row-major. Only this class knows that the vendor is column-major.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <memory>
 
 #include "blockscale/types.hpp"
 #include "engines/lt/matmul_descriptor.hpp"
@@ -26,6 +26,7 @@ struct GemmShape {
   GemmMatrix a;
   GemmMatrix b;
   GemmMatrix c;
+  bool has_block_scales = false;
 };
 
 struct GemmCall {
@@ -35,37 +36,31 @@ struct GemmCall {
   bool accumulates;
   void* workspace;
   void* stream;
-  // On the device; for FP8 operands, and null otherwise.
-  const float* a_scale = nullptr;
-  const float* b_scale = nullptr;
+  // On the device, in the vendor's layout; null without block scales.
+  const void* a_scales = nullptr;
+  const void* b_scales = nullptr;
 };
 
 class Gemm {
  public:
-  // Throws Failure if the vendor's library is missing or has no algorithm.
-  Gemm(const GemmShape& shape, int device);
+  // The library has loaded. Throws Failure if it has no algorithm.
+  Gemm(const Library& library, const GemmShape& shape, int device);
 
-  int64_t workspace_bytes() const { return static_cast<int64_t>(choice_.workspaceSize); }
+  int64_t workspace_bytes() const { return static_cast<int64_t>(workspace_bytes_); }
   void run(const GemmCall& call) const;
 
  private:
-  struct Destroy {
-    void operator()(cublasLtMatrixLayout_t layout) const { library().MatrixLayoutDestroy(layout); }
-    void operator()(cublasLtMatmulPreference_t preference) const {
-      library().MatmulPreferenceDestroy(preference);
-    }
-  };
-  using Layout = std::unique_ptr<cublasLtMatrixLayoutOpaque_t, Destroy>;
-
-  static Layout make_layout(const GemmMatrix& matrix, int64_t rows, int64_t depth, int64_t batches);
+  Object make_layout(const GemmMatrix& matrix, int64_t rows, int64_t depth, int64_t batches) const;
   void choose_algorithm();
 
+  const Library* library_;
+  int device_;
   MatmulDescriptor descriptor_;
-  cublasLtHandle_t handle_;
-  Layout a_;
-  Layout b_;
-  Layout c_;
-  cublasLtMatmulHeuristicResult_t choice_{};
+  Object a_;
+  Object b_;
+  Object c_;
+  alignas(8) std::array<std::byte, kMostResultBytes> choice_{};
+  size_t workspace_bytes_ = 0;
 };
 
 }  // namespace blockscale::lt

@@ -1,32 +1,22 @@
 #include "engines/lt/library.hpp"
 
-#include <cstdlib>
-#include <map>
-#include <mutex>
+#include <utility>
 
 #include "base/failure.hpp"
-#include "base/shared_library.hpp"
+#include "engines/gpu_runtime.hpp"
 
 namespace blockscale::lt {
-namespace {
 
-std::vector<std::string> candidates() {
-  if (const char* path = std::getenv("BLOCKSCALE_CUBLASLT"); path != nullptr && *path != '\0')
-    return {path};
-  const std::string name = concat("libcublasLt.so.", CUBLAS_VER_MAJOR);
-  // The bare name also finds a copy that the process has loaded, as PyTorch does. After it come the
-  // folders of NVIDIA's wheels beside our Python package, and the toolkit that built us.
-  const std::string wheels = own_directory() + "/../nvidia/";
-  return {name, concat(wheels, "cu", CUBLAS_VER_MAJOR, "/lib/", name),
-          concat(wheels, "cublas/lib/", name), concat(BLOCKSCALE_CUDA_LIBRARY_DIR, "/", name)};
-}
-
-Library load() {
-  SharedLibrary file(candidates());
-  Library api;
-#define BLOCKSCALE_BIND(name) file.bind(api.name, "cublasLt" #name)
+Library::Library(std::string name, const std::string& prefix,
+                 const std::vector<std::string>& candidates, DeviceKind kind, bool shares_handles,
+                 Constants constants)
+    : name_(std::move(name)),
+      file_(candidates),
+      kind_(kind),
+      shares_handles_(shares_handles),
+      constants_(std::move(constants)) {
+#define BLOCKSCALE_BIND(function) file_.bind(api_.function, (prefix + #function).c_str())
   BLOCKSCALE_BIND(Create);
-  BLOCKSCALE_BIND(GetStatusName);
   BLOCKSCALE_BIND(MatmulDescCreate);
   BLOCKSCALE_BIND(MatmulDescDestroy);
   BLOCKSCALE_BIND(MatmulDescSetAttribute);
@@ -40,32 +30,50 @@ Library load() {
   BLOCKSCALE_BIND(MatmulAlgoGetHeuristic);
   BLOCKSCALE_BIND(Matmul);
 #undef BLOCKSCALE_BIND
-  if (!file.failure().empty()) api.failure = "cuBLASLt did not load: " + file.failure();
-  return api;
 }
 
-}  // namespace
-
-const Library& library() {
-  // Never destroyed, since plans in static storage release their descriptors through it.
-  static const Library* const api = new Library(load());
-  return *api;
+std::string Library::failure() const {
+  return file_.failure().empty() ? "" : concat(name_, " did not load: ", file_.failure());
 }
 
-void check(cublasStatus_t status, const char* action) {
-  if (status == CUBLAS_STATUS_SUCCESS) return;
-  fail(status == CUBLAS_STATUS_NOT_SUPPORTED ? ErrorCode::GRAPH_NOT_SUPPORTED
-                                             : ErrorCode::CUDA_API_FAILED,
-       "cuBLASLt could not ", action, ": ", library().GetStatusName(status));
+void Library::check(int status, const char* action) const {
+  if (status == 0) return;
+  const ErrorCode otherwise =
+      kind_ == DeviceKind::CUDA ? ErrorCode::CUDA_API_FAILED : ErrorCode::HIPDNN_BACKEND_ERROR;
+  fail(status == constants_.not_supported ? ErrorCode::GRAPH_NOT_SUPPORTED : otherwise, name_,
+       " could not ", action, ": ", status_name(status));
 }
 
-cublasLtHandle_t handle_for(int device) {
-  static std::mutex mutex;
-  static std::map<int, cublasLtHandle_t> handles;
-  const std::scoped_lock lock(mutex);
-  cublasLtHandle_t& handle = handles[device];
-  if (handle == nullptr) check(library().Create(&handle), "start");
-  return handle;
+int Library::type_of(DataType type) const {
+  const auto found = constants_.types.find(type);
+  if (found == constants_.types.end())
+    fail(ErrorCode::GRAPH_NOT_SUPPORTED, name_, " has no type ", type);
+  return found->second;
+}
+
+Object Library::make_layout(int type, int64_t rows, int64_t columns, int64_t pitch) const {
+  for (const int64_t extent : {rows, columns, pitch}) {
+    if (!std::in_range<int32_t>(extent))
+      fail(ErrorCode::GRAPH_NOT_SUPPORTED, "an extent of ", extent, " is past ", name_, "'s limit");
+  }
+  void* created = nullptr;
+  check(api_.MatrixLayoutCreate(&created, type, rows, columns, pitch), "describe a matrix");
+  return {created, api_.MatrixLayoutDestroy};
+}
+
+void Library::with_handle(int device, void* stream, const std::function<void(void*)>& use) const {
+  std::unique_lock table_lock(mutex_);
+  Context& context = contexts_[{device, shares_handles_ ? nullptr : stream}];
+  if (context.handle == nullptr) {
+    const OutsideCapture outside(kind_);
+    void* created = nullptr;
+    check(api_.Create(&created), "start");
+    context.handle = created;
+  }
+  table_lock.unlock();
+  std::unique_lock lock(context.mutex, std::defer_lock);
+  if (!shares_handles_) lock.lock();
+  use(context.handle);
 }
 
 }  // namespace blockscale::lt

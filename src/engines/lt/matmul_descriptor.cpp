@@ -1,43 +1,34 @@
 #include "engines/lt/matmul_descriptor.hpp"
 
-#include "base/failure.hpp"
-
 namespace blockscale::lt {
 
 template <class Value>
-void MatmulDescriptor::set(cublasLtMatmulDescAttributes_t attribute, Value value) {
-  if (empty()) fail_invalid("the matmul descriptor is empty");
-  check(library().MatmulDescSetAttribute(get(), attribute, static_cast<const void*>(&value),
-                                         sizeof(Value)),
-        "set an attribute of a matmul");
+void MatmulDescriptor::set(int attribute, Value value) {
+  library_->check(library_->api().MatmulDescSetAttribute(
+                      get(), attribute, static_cast<const void*>(&value), sizeof(Value)),
+                  "set an attribute of a matmul");
 }
 
-MatmulDescriptor::MatmulDescriptor(const Config& config) : config_(config) {
-  if (!library().failure.empty()) fail(ErrorCode::CUDA_API_FAILED, library().failure);
-  cublasLtMatmulDesc_t created = nullptr;
-  check(library().MatmulDescCreate(&created, config.compute_type, config.scale_type),
-        "describe a matmul");
-  descriptor_.reset(created);
-  set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA, config.transpose_a);
-  set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, config.transpose_b);
-  set_scale_modes(config.a_scale_mode, config.b_scale_mode);
+MatmulDescriptor::MatmulDescriptor(const Library& library, const Config& config)
+    : library_(&library), config_(config) {
+  const Constants& known = library.constants();
+  void* created = nullptr;
+  library.check(
+      library.api().MatmulDescCreate(&created, known.compute_32f, library.type_of(DataType::FLOAT)),
+      "describe a matmul");
+  descriptor_ = {created, library.api().MatmulDescDestroy};
+  set<int32_t>(known.transpose_a, config.transposes_a ? known.op_t : known.op_n);
+  set<int32_t>(known.transpose_b, config.transposes_b ? known.op_t : known.op_n);
+  if (!config.has_block_scales) return;
+  set<int32_t>(known.a_scale_mode, known.blocks_of_32);
+  set<int32_t>(known.b_scale_mode, known.blocks_of_32);
 }
 
-MatmulDescriptor MatmulDescriptor::clone() const {
-  return empty() ? MatmulDescriptor() : MatmulDescriptor(config_);
-}
-
-void MatmulDescriptor::set_scale_modes(cublasLtMatmulMatrixScale_t a,
-                                       cublasLtMatmulMatrixScale_t b) {
-  set<int32_t>(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, a);
-  config_.a_scale_mode = a;
-  set<int32_t>(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, b);
-  config_.b_scale_mode = b;
-}
-
-void MatmulDescriptor::set_scale_pointers(const void* a, const void* b) {
-  set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, a);
-  set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, b);
+MatmulDescriptor MatmulDescriptor::clone_with_scales(const void* a, const void* b) const {
+  MatmulDescriptor clone(*library_, config_);
+  clone.set(library_->constants().a_scale_pointer, a);
+  clone.set(library_->constants().b_scale_pointer, b);
+  return clone;
 }
 
 }  // namespace blockscale::lt

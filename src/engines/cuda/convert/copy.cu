@@ -1,6 +1,7 @@
-// Copies bytes that lie in aligned fours between any two layouts, as swizzled scales need.
+// Copies scales between layouts.
 #include "engines/cuda/convert/launchers.hpp"
 #include "engines/cuda/kernels/chunk.cuh"
+#include "format/swizzle.hpp"
 
 namespace blockscale::cuda::convert {
 namespace {
@@ -23,7 +24,26 @@ __global__ void __launch_bounds__(kThreads) copy_words(const __grid_constant__ W
   }
 }
 
+__global__ void __launch_bounds__(kThreads)
+    swizzle_scales(const __grid_constant__ ScaleSwizzle job) {
+  const int64_t tiles = job.columns / kSwizzleColumns;
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t row = quotient(index, tiles);
+  const int64_t column = (index - row * tiles) * kSwizzleColumns;
+  if (row >= round_up(job.rows, kSwizzleRows)) return;
+  uint32_t word = 0;
+  for (int at = 0; at < kSwizzleColumns && row < job.rows; ++at)
+    word |= uint32_t{job.from[row * job.row_step + (column + at) * job.column_step]} << 8 * at;
+  *reinterpret_cast<uint32_t*>(job.to + swizzled_offset(row, column, tiles)) = word;
+}
+
 }  // namespace
+
+void launch(const ScaleSwizzle& job, cudaStream_t stream) {
+  const int64_t words = round_up(job.rows, kSwizzleRows) * (job.columns / kSwizzleColumns);
+  Launch{stream, false, static_cast<unsigned>(ceil_div(words, kThreads)), kThreads}(swizzle_scales,
+                                                                                    job);
+}
 
 bool can_overlap_copies() { return cuda::can_overlap(copy_words); }
 

@@ -70,4 +70,16 @@ struct WordCopy {
 bool can_overlap_copies();
 void launch(const WordCopy& copy, bool overlaps, cudaStream_t stream);
 
+// From any strides into 128x4 tiles, whose spare rows become zero. The columns fill whole tiles.
+struct ScaleSwizzle {
+  const uint8_t* from;
+  uint8_t* to;
+  int64_t rows;
+  int64_t columns;
+  int64_t row_step;
+  int64_t column_step;
+};
+
+void launch(const ScaleSwizzle& job, cudaStream_t stream);
+
 }  // namespace blockscale::cuda::convert
