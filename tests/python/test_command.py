@@ -118,6 +118,29 @@ def test_nothing_is_overwritten_unasked(command, source, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["in", "link", "out", "out.safetensors"]
 
 
+def test_files_beside_the_weights(command, source, tmp_path):
+    folder, out = source.parent, tmp_path / "out"
+    weights = source.rename(folder / "diffusion_pytorch_model.safetensors")
+    index = {"weight_map": dict.fromkeys(bs.load(weights), weights.name)}
+    (folder / f"{weights.name}.index.json").write_text(json.dumps(index))
+    for name in ("tokenizer.bin", "voice.pt", "value_head.safetensors", "pytorch_model.bin"):
+        (folder / name).write_text(name)
+    (folder / "onnx").mkdir()
+    assert "not copied: onnx, pytorch_model.bin" in command("quantize", folder, out)
+    assert set(os.listdir(out)) == set(os.listdir(folder)) - {"onnx", "pytorch_model.bin"}
+    assert bs.load(out)["a.weight"].format == "mxfp4"
+    (out / "adapter.safetensors").write_text("mine")
+    assert "would lose adapter" in command("quantize", folder, out, "--force", fails=True)
+
+
+def test_an_output_that_would_not_load_is_not_written(command, tmp_path):
+    arrays = {"a.weight": np.ones((2, 32), "f"), "a.weight_scale_inv": np.ones((1, 1), "f")}
+    source = write(tmp_path / "in" / "model.safetensors", arrays)
+    error = command("quantize", source, tmp_path / "out", "--format", "mxfp8", fails=True)
+    assert "would not load" in error
+    assert os.listdir(tmp_path) == ["in"]
+
+
 def test_a_failure_half_way_leaves_nothing(command, tmp_path):
     bs.save(tmp_path / "q", {"a.weight": bs.quantize(np.full((2, 32), 1e6, "f"), "mxfp8")})
     assert "beyond float16" in command(

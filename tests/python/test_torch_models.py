@@ -46,6 +46,9 @@ def test_quantize_then_save_and_load(tuned, kind, form, tmp_path):
     model.save_pretrained(tmp_path / "folder", save_original_format=False)
     again = bs.torch.from_pretrained(tmp_path / "folder", tuned.device, torch.float32)
     assert torch.equal(logits_of(again), logits)
+    folder, wide = str(tmp_path / "folder"), str(tmp_path / "wide")
+    assert main(["dequantize", folder, wide, "--dtype", "float32", "-q"]) == 0
+    assert distance(logits_of(pretrained(wide, "auto")), logits) < 1e-4
     for each in (model, fresh, again) if kind == "gpt2" else ():
         assert each.lm_head.weight is each.transformer.wte.weight
 
@@ -288,3 +291,94 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(gpt_oss_folder):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["pipeline"]}))
     with pytest.raises(bs.Error, match="no architecture"):
         bs.torch.from_pretrained(gpt_oss_folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "is_read"),
+    [
+        ("mixtral", ["--format", "mxfp4"], True),
+        ("mixtral", ["--format", "nvfp4"], False),
+        ("phimoe", ["--format", "mxfp4"], True),
+        ("qwen3_moe", ["--format", "nvfp4"], False),
+        ("qwen3_moe", ["--format", "nvfp4", "--skip", "experts"], None),
+        ("granitemoe", ["--format", "mxfp8"], True),
+        ("llama4_text", ["--format", "mxfp8"], None),
+        ("gpt_neox", ["--format", "mxfp4"], True),
+        ("bert", ["--format", "mxfp8"], True),
+        ("ctrl", ["--format", "mxfp4"], None),
+        ("llama", ["--format", "mxfp8", "--include", "lm_head"], True),
+        ("llama", ["--format", "mxfp8", "--include", "embed_tokens"], False),
+    ],
+)
+def test_transformers_agrees_or_refuses(kind, options, is_read, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 64}
+    small_model(kind, **sizes, dff=64, pad_token_id=0).save_pretrained(tmp_path / "a")
+    a, b, c = (str(tmp_path / name) for name in "abc")
+    assert (
+        main(["quantize", a, b, *options]) == main(["dequantize", b, c, "--dtype", "float32"]) == 0
+    )
+    exact = logits_of(pretrained(c))
+    assert distance(logits_of(bs.torch.from_pretrained(b, dtype=torch.float32)), exact) < 1e-4
+    if is_read:
+        assert distance(logits_of(pretrained(b, torch.bfloat16)), exact) < 0.2
+    elif is_read is not None:  # On the others, it stops with errors of its own.
+        with pytest.raises(ValueError, match="blockscale"):
+            pretrained(b)
+    assert not isinstance(bs.load(b).get("transformer.w.weight"), bs.Tensor)
+
+
+def test_transformers_refuses_what_a_swapped_model_saves(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    bs.torch.quantize_(model := small_model("llama"))
+    model.save_pretrained(tmp_path / "a")
+    bs.torch.from_pretrained(tmp_path / "a").save_pretrained(tmp_path / "b")
+    for name in "ab":
+        with pytest.raises(ValueError, match="blockscale"):
+            pretrained(tmp_path / name)
+
+
+def test_tied_tensors_must_agree():
+    model = small_model("llama", tie_word_embeddings=True)
+    bs.torch.load_(model, state := copy.deepcopy(model.state_dict()))
+    with pytest.raises(bs.Error, match="differ, but the model ties them"):
+        bs.torch.load_(model, state | {"lm_head.weight": state["lm_head.weight"] + 1})
+
+
+def test_a_loaded_model_has_weights_of_its_own():
+    first, second, other = (
+        small_model("llama", initializer_range=each) for each in (0.1, 0.2, 0.3)
+    )
+    for each in (first, other):
+        bs.torch.quantize_(each)
+    before = logits_of(first)
+    bs.torch.load_(second, bs.torch.tensors_of(first))
+    second.load_state_dict(other.state_dict())
+    assert torch.equal(logits_of(first), before)
+    assert torch.equal(logits_of(first.type(torch.float32)), before)
+
+
+def test_adapters_and_mixers_keep_their_layers():
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(r=32, target_modules=["q_proj"])
+    report = bs.torch.quantize_(peft.get_peft_model(small_model("llama"), settings))
+    assert (len(report.quantized), set(report.skipped.values())) == (
+        15,
+        {"it is part of an adapter"},
+    )
+    model = copy.deepcopy(plain := small_model("mamba", time_step_rank=32))
+    names = bs.torch.quantize_(model).quantized
+    assert names
+    assert distance(logits_of(model), logits_of(emulated(plain, names, "mxfp4"))) < 1e-4
+
+
+def test_what_a_model_keeps_in_float32_stays_so(tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=64, d_ff=64, num_layers=1, num_heads=1)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "a")
+    assert main(["quantize", str(tmp_path / "a"), str(tmp_path / "b")]) == 0
+    model = bs.torch.from_pretrained(tmp_path / "b", dtype=torch.float16)
+    layers = model.encoder.block[0].layer[1].DenseReluDense
+    assert (type(layers.wi), type(layers.wo)) == (bs.torch.Linear, nn.Linear)
+    assert layers.wo.weight.dtype == torch.float32
+    with pytest.raises(bs.Error, match="dtype is 'auto'"):
+        bs.torch.from_pretrained(tmp_path / "b", dtype="auto")

@@ -12,6 +12,7 @@ from .._core import Error
 from .._tensor import Tensor
 from . import extension
 from .entries import Entry, json_object
+from .roles import HEADS, ONE_EXPERT, role_of
 
 METADATA_KEY = "blockscale"
 
@@ -93,7 +94,28 @@ def factor_from(divisor: Array, exact: Array | None) -> Array:
     return _reciprocal(divisor) if exact is None else exact
 
 
-def config_for(entries: Mapping[str, Entry]) -> dict[str, Any]:
+def refused_config() -> dict[str, Any]:
+    """Loaders that do not know a method pass over it, and leave the weights random. This one they
+    know, and they refuse its format."""
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "blockscale",
+        "quantization_status": "compressed",
+        "config_groups": {"blockscale": {"targets": ["Linear"], "format": "blockscale"}},
+    }
+
+
+def _others_read(layer: str, like: Tensor, config: Mapping[str, Any]) -> bool:
+    """They take linear layers alone, and transformers drops an expert's global scale."""
+    return (
+        like.ndim == 2
+        and can_hold(like)
+        and role_of(f"{layer}.weight", like.shape, config) in (None, "a head")
+        and not (like.global_scale is not None and ONE_EXPERT.search(layer))
+    )
+
+
+def config_for(entries: Mapping[str, Entry], config: Mapping[str, Any]) -> dict[str, Any]:
     """The quantization_config of config.json."""
     layers = {
         name.removesuffix(".weight"): entry.like
@@ -101,15 +123,8 @@ def config_for(entries: Mapping[str, Entry]) -> dict[str, Any]:
         if name.endswith(".weight")
     }
     tensors = {layer: like for layer, like in layers.items() if isinstance(like, Tensor)}
-    if not all(like.ndim == 2 and can_hold(like) for like in tensors.values()):
-        # Loaders that do not know the method would pass over it, and leave the weights random. This
-        # one they know, and they refuse its format.
-        return {
-            "quant_method": "compressed-tensors",
-            "format": "blockscale",
-            "quantization_status": "compressed",
-            "config_groups": {"blockscale": {"targets": ["Linear"], "format": "blockscale"}},
-        }
+    if not all(_others_read(layer, like, config) for layer, like in tensors.items()):
+        return refused_config()
     forms = {like.format: like._form for like in tensors.values()}
     groups: dict[str, Any] = {}
     for form in forms.values():
@@ -130,11 +145,14 @@ def config_for(entries: Mapping[str, Entry]) -> dict[str, Any]:
             },
         }
     plain = {layer for layer, like in layers.items() if layer not in tensors and like.ndim == 2}
+    # Tied heads are not in the checkpoint, and loaders rename routers.
+    leaves = {layer.rpartition(".")[2] for layer in tensors}
+    leaves |= {"lm_head"} if "embed_out" in leaves else set()
+    unlisted = [name for name in (*HEADS.split("|"), "router") if name not in leaves]
     return {
         "quant_method": "compressed-tensors",
         "format": groups["group_0"]["format"] if len(groups) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        # A tied head is not in the checkpoint.
-        "ignore": sorted(plain | ({"lm_head"} - tensors.keys())),
+        "ignore": [*sorted(plain), rf"re:(.*\.)?({'|'.join(unlisted)})$"],
     }

@@ -15,14 +15,9 @@ from .._tensor import Tensor
 from .entries import Entry, fault, hollow, row_slices
 from .layouts import GPT_OSS, is_activation_scale
 from .opening import Checkpoint
+from .roles import EXPERTS, has_inputs_first, plain_bias_name, plain_name, role_of
 
 _WIDE = ("float32", "float16", "bfloat16")
-# Tables, heads and routers.
-_KEPT = re.compile(
-    r"(^|\.)(\w*(embed|embd)\w*|wte|wpe|shared|relative_attention_bias|lm_head|head|router|gate"
-    r"|shared_expert_gate|ffn_gate_inp)\.weight$|^output\.weight$"
-)
-_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up_proj|down_proj)(\.weight)?")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 
 
@@ -71,7 +66,7 @@ def quantized(
         entries[name], like = entry, entry.like
         if like.ndim < 2:
             continue
-        experts = _EXPERTS.fullmatch(name) if like.ndim == 3 else None
+        experts = EXPERTS.fullmatch(name) if like.ndim == 3 else None
         swaps = experts is not None and not experts[3] and _is_gpt_oss(checkpoint, experts[1])
         axis = 0 if has_conv1d and re.search(r"\.(c_\w+|q_attn)\.weight$", name) else like.ndim - 1
         inputs = like.shape[axis - swaps]
@@ -83,11 +78,15 @@ def quantized(
             kept[name] = "it is not a linear layer's weight"
         elif skip.match(name):
             kept[name] = "it is in --skip"
-        elif _KEPT.search(name) and not include.match(name):
+        elif role_of(name, like.shape, checkpoint.config.fields) and not include.match(name):
             kept[name] = "it is an embedding, a head or a router; see --include"
+        elif experts and not swaps and has_inputs_first(experts[1], checkpoint.entries):
+            kept[name] = "its experts are stored transposed"
         elif like.dtype.name not in _WIDE:
             kept[name] = f"it is {like.dtype}"
-        elif inputs % form.block_size or like.size == 0:
+        elif like.size == 0:
+            kept[name] = "it is empty"
+        elif inputs % form.block_size:
             kept[name] = f"its {inputs} inputs are not whole blocks of {form.block_size}"
         elif new_name != name and new_name in checkpoint.entries:
             raise fault(entry.file, name, f"would take the name of {new_name!r}")
@@ -123,19 +122,17 @@ def dequantized(checkpoint: Checkpoint, dtype: str) -> dict[str, Entry]:
     entries = {}
     for name, entry in checkpoint.entries.items():
         new_name = plain_name(name) if entry.layout else name
+        weights = checkpoint.entries.get(name.removesuffix(".bias") + ".weight")
+        if weights is not None and weights.layout and weights.like.ndim == 3:
+            new_name = plain_bias_name(new_name)
         if new_name in entries or (new_name != name and new_name in checkpoint.entries):
             raise fault(entry.file, name, f"would take the name of {new_name!r}")
         if entry.layout:
-            experts = _EXPERTS.fullmatch(name) if new_name != name else None
+            experts = EXPERTS.fullmatch(name) if new_name != name else None
             swaps = experts is not None and (
                 entry.layout == GPT_OSS or _is_gpt_oss(checkpoint, experts[1])
             )
             entries[new_name] = _widened(name, entry, dtype, swaps and entry.like.ndim == 3)
         elif not is_activation_scale(name):
-            entries[name] = entry
+            entries[new_name] = entry
     return entries
-
-
-def plain_name(name: str) -> str:
-    """A stack of experts is a parameter of its own, not a layer's weight."""
-    return name.removesuffix(".weight") if _EXPERTS.fullmatch(name) else name

@@ -112,15 +112,18 @@ def save(
     try:
         with staged(file) as partial:
             write(partial, entries, metadata)
-            _check_loads_back(partial, file, entries)
+            check_loads_back(_entries_in(partial, file), entries)
     except OSError as error:
         raise Error(f"{file}: {error.strerror}") from error
 
 
-def _check_loads_back(partial: Path, file: Path, entries: Mapping[str, Entry]) -> None:
-    """Plain arrays can have names that mean something else to `load`."""
+def _entries_in(partial: Path, file: Path) -> dict[str, Entry]:
     stored, metadata = safetensors.read(Mappings(False).open(partial), file)
-    found = recognise(stored, compressed_tensors.exact_factors(metadata), ModelConfig(partial))
+    return recognise(stored, compressed_tensors.exact_factors(metadata), ModelConfig(partial))
+
+
+def check_loads_back(found: Mapping[str, Entry], entries: Mapping[str, Entry]) -> None:
+    """Plain arrays can have names that mean something else to `load`."""
     for name, entry in entries.items():
         if name not in found or isinstance(found[name].like, Tensor) != isinstance(
             entry.like, Tensor

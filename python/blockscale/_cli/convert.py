@@ -59,9 +59,12 @@ def _write(
         converting.convert(checkpoint, entries, options.output, options.force, start)
     changed = sum(entry is not checkpoint.entries.get(name) for name, entry in entries.items())
     sizes = f"{size_text(_total(checkpoint.entries))} to {size_text(_total(entries))}"
-    return printable(
+    lines = [
         f"{options.output}: {options.run.__name__}d {changed} of {len(entries)} tensors, {sizes}"
-    )
+    ]
+    if names := converting.left_out(checkpoint, options.output):
+        lines.append(f"not copied: {', '.join(names)}")
+    return "\n".join(map(printable, lines))
 
 
 def quantize(options: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array
-from .._checkpoints import recoding
+from .._checkpoints import recoding, roles
 from .._checkpoints.entries import Entry, fault
 from .._checkpoints.opening import Checkpoint
 from .._tensor import Tensor
@@ -59,7 +59,7 @@ def _compared(
     for name, entry in checkpoint.entries.items():
         if not entry.layout:
             continue
-        values, other = ours[recoding.plain_name(name)], theirs.get(recoding.plain_name(name))
+        values, other = ours[roles.plain_name(name)], theirs.get(roles.plain_name(name))
         if other is None or other.like.shape != values.like.shape:
             problem = "is missing" if other is None else f"has shape {other.like.shape}"
             raise fault(original.path, name, f"{problem}; expected shape {values.like.shape}")

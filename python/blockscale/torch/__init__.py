@@ -1,9 +1,10 @@
 """PyTorch modules with block-scaled weights, and ways to put them into a model."""
 
-from ._checkpoint import from_pretrained, load_, tensors_of
+from ._checkpoint import load_, tensors_of
 from ._experts import Experts
 from ._linear import GroupedLinear, Linear, linear
 from ._parallel import ColumnParallelLinear, RowParallelLinear
+from ._pretrained import from_pretrained
 from ._swap import Report, quantize_
 from ._torchao import from_torchao, to_torchao
 

@@ -1,27 +1,26 @@
 """Between checkpoints and models."""
 
-import contextlib
+import itertools
 import os
 import re
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from .._arrays import CPU, device_name, parse_device, torch_kind
-from .._checkpoints import model_config
 from .._checkpoints.layouts import is_activation_scale
 from .._checkpoints.opening import load
-from .._checks import path_of
+from .._checkpoints.roles import plain_bias_name
 from .._core import Error
 from .._formats import format_named
 from .._tensor import Tensor
-from ._swap import EXPERT_WEIGHTS, Candidate, Report, candidates, rule_for
-from ._weights import QuantizedWeights, as_torch
+from ._swap import EXPERT_WEIGHTS, Candidate, Report, candidates, mark_config, rule_for
+from ._weights import QuantizedWeights, as_torch, cloned
 
 # What checkpoints call an expert's matrices, when each has its own.
 _EXPERT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_HOST = torch.device("cpu")
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, Any]:
@@ -80,6 +79,33 @@ def _stacked(layer: str, experts: list[list[Any]]) -> Tensor:
     return Tensor(data, scales, first.format, global_scale=factors, block=first.block)
 
 
+def _stack_experts(candidate: Candidate, tensors: dict[str, Any]) -> None:
+    """Puts stacks in the place of experts that are stored one by one."""
+    experts = range(len(candidate.weights[0]))
+    for layer, (gate, up, down) in itertools.product(candidate.names, _EXPERT_NAMES):
+        if f"{layer}.0.{gate}.weight" not in tensors:
+            continue
+        for stack, names in zip(EXPERT_WEIGHTS, ((gate, up), (down,)), strict=True):
+            rows = [
+                [tensors.pop(f"{layer}.{at}.{name}.weight", None) for name in names]
+                for at in experts
+            ]
+            if isinstance(rows[0][0], Tensor):
+                tensors[f"{layer}.{stack}.weight"] = _stacked(layer, rows)
+            else:
+                tensors[f"{layer}.{stack}"] = _stacked_plain(layer, rows)
+
+
+def _stacked_plain(layer: str, experts: list[list[Any]]) -> torch.Tensor:
+    matrices = [each for row in experts for each in row]
+    if any(
+        each is None or isinstance(each, Tensor) or each.shape != matrices[0].shape
+        for each in matrices
+    ):
+        raise Error(f"the experts of {layer!r} differ in format or shape")
+    return torch.cat([_plain(each, _HOST) for each in matrices]).unflatten(0, (len(experts), -1))
+
+
 def _take_weights(candidate: Candidate, tensors: dict[str, Any]) -> list[Tensor] | None:
     """Removes the candidate's weights from `tensors`, if they are quantized there."""
     for layer in candidate.names:
@@ -93,21 +119,6 @@ def _take_weights(candidate: Candidate, tensors: dict[str, Any]) -> list[Tensor]
             return (
                 [weights[0].mT] if candidate.is_transposed and not candidate.is_experts else weights
             )
-        for gate, up, down in (
-            _EXPERT_NAMES if candidate.is_experts and not candidate.is_transposed else ()
-        ):
-            if isinstance(tensors.get(f"{layer}.0.{gate}.weight"), Tensor):
-                experts = range(len(candidate.weights[0]))
-                return [
-                    _stacked(
-                        layer,
-                        [
-                            [tensors.pop(f"{layer}.{at}.{name}.weight", None) for name in names]
-                            for at in experts
-                        ],
-                    )
-                    for names in ((gate, up), (down,))
-                ]
     return None
 
 
@@ -121,8 +132,7 @@ def _own_names(model: torch.nn.Module, tensors: Mapping[str, Any]) -> dict[str, 
     result = {}
     for name, value in tensors.items():
         name = f"{prefix}.{name}" if has_base and name.partition(".")[0] not in children else name
-        if bias := re.fullmatch(rf"(.*\.(?:{'|'.join(EXPERT_WEIGHTS)}))\.bias", name):
-            name = f"{bias[1]}_bias" if f"{bias[1]}_bias" in known else name
+        name = plain_bias_name(name) if plain_bias_name(name) in known else name
         is_ignored = is_activation_scale(name) or any(re.search(each, name) for each in ignored)
         if name in known or isinstance(value, Tensor) or not is_ignored:
             result[name] = value
@@ -141,7 +151,7 @@ def _match_rest(
 ) -> list[tuple[torch.Tensor, Any]]:
     """Each of the model's other tensors, with its value."""
     state = model.state_dict(keep_vars=True)
-    values = {}
+    values: dict[int, str] = {}
     for name, value in tensors.items():
         if name not in state:
             raise Error(f"tensor {name!r} has no place in the model")
@@ -149,22 +159,29 @@ def _match_rest(
         is_float = isinstance(value, Tensor) or "float" in str(value.dtype)
         if state[name].is_floating_point() and not is_float:
             raise Error(f"tensor {name!r} is {value.dtype}; the model expects {state[name].dtype}")
-        values[id(state[name])] = (state[name], value)
+        twin = values.setdefault(id(state[name]), name)
+        if twin != name and not torch.equal(
+            *(_plain(tensors[each], _HOST).cpu() for each in (twin, name))
+        ):
+            raise Error(f"tensors {twin!r} and {name!r} differ, but the model ties them")
     for name, target in state.items():
         if id(target) not in values and id(target) not in replaced:
             raise Error(f"the model's {name!r} is missing from it")
-    return list(values.values())
+    return [(state[name], tensors[name]) for name in values.values()]
 
 
-def _fill(target: torch.Tensor, value: Any, device: torch.device) -> None:
+def _plain(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
-        value = as_torch("tensor", value, value.ndim).to(device).dequantize()
-    elif not isinstance(value, torch.Tensor):
-        value = torch_kind(CPU).adopt(value)
+        return as_torch("tensor", value, value.ndim).to(device).dequantize()
+    return value if isinstance(value, torch.Tensor) else torch_kind(CPU).adopt(value)
+
+
+def _fill(target: torch.Tensor, value: Any, device: torch.device, copies: bool) -> None:
+    value = _plain(value, device)
     if not target.is_meta:
         target.copy_(value)
         return
-    value = value.to(device, target.dtype)
+    value = value.to(device, target.dtype, copy=copies)
     # The object stays, so ties do too.
     is_parameter = isinstance(target, torch.nn.Parameter)
     torch.utils.swap_tensors(
@@ -172,7 +189,6 @@ def _fill(target: torch.Tensor, value: Any, device: torch.device) -> None:
     )
 
 
-@torch.no_grad()
 def load_(
     model: torch.nn.Module,
     checkpoint: str | os.PathLike[str] | Mapping[str, Any],
@@ -185,18 +201,34 @@ def load_(
     Layers whose weights are quantized there are swapped, and their weights are not widened. Those
     on the meta device go to `device`. If a tensor is missing, extra or misshapen, nothing changes.
     """
+    path = None if isinstance(checkpoint, Mapping) else checkpoint
+    tensors = checkpoint if isinstance(checkpoint, Mapping) else load(checkpoint, "cpu")
+    report: Report = load_into(model, candidates(model), tensors, path, activations, rule, device)
+    return report
+
+
+@torch.no_grad()
+def load_into(
+    model: torch.nn.Module,
+    found: list[Candidate],
+    tensors: Mapping[str, Any],
+    path: str | os.PathLike[str] | None,
+    activations: str | None,
+    rule: str,
+    device: object,
+) -> Report:
+    """Without a `path` the tensors are the caller's, and the model gets copies."""
     rule_for([] if activations is None else [format_named("activations", activations)], rule)
     place = torch.device(device_name(torch_kind(parse_device(device)).device))
-    is_path = not isinstance(checkpoint, Mapping)
-    tensors = checkpoint if isinstance(checkpoint, Mapping) else load(checkpoint, "cpu")
     report, swaps = Report(), []
-    found = candidates(model)
     try:
         tensors = _own_names(model, tensors)
         for candidate in found:
             name = candidate.names[0]
             if isinstance(candidate.module, QuantizedWeights):
                 raise Error(f"the model's {name!r} is quantized already; use load_state_dict")
+            if candidate.is_experts and not candidate.is_transposed:
+                _stack_experts(candidate, tensors)
             weights = None if candidate.obstacle else _take_weights(candidate, tensors)
             if weights is None:
                 report.skipped[name] = candidate.obstacle or "it is not quantized in the checkpoint"
@@ -212,54 +244,15 @@ def load_(
         }
         rest = _match_rest(model, tensors, replaced)
     except Error as error:
-        raise Error(f"{checkpoint if is_path else 'checkpoint'}: {error}") from None
+        raise Error(f"{path or 'checkpoint'}: {error}") from None
     for target, value in rest:
-        _fill(target, value, place)
+        _fill(target, value, place, path is None)
     for candidate, weights in swaps:
         old = candidate.weights[0].device
         moved = [each.to(place if old.type == "meta" else old) for each in weights]
+        if path is None:
+            moved = [cloned(each) for each in moved]
         candidate.replace(model, moved, activations, rule)
         report.quantized.append(candidate.names[0])
+    mark_config(model, report)
     return report
-
-
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real, since a checkpoint does not have those that a model computes."""
-    thread = threading.get_ident()
-
-    def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> Any:
-        if parameter.is_meta or threading.get_ident() != thread:
-            return None
-        return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        yield
-
-
-def from_pretrained(
-    folder: str | os.PathLike[str],
-    device: object = "cpu",
-    dtype: torch.dtype = torch.bfloat16,
-    activations: str | None = None,
-    rule: str = "rceil",
-) -> Any:
-    """The transformers model of a local folder, with its quantized weights as they are stored."""
-    import transformers
-
-    path = path_of("folder", folder)
-    settings = model_config.ModelConfig(path)
-    if not settings.fields:
-        raise Error(f"{settings.file}: there is no such file")
-    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    for each in (config, config.get_text_config()):
-        vars(each).pop(model_config.KEY, None)
-    architecture: Any = getattr(transformers, (config.architectures or [""])[0], None)
-    if not hasattr(architecture, "_from_config"):
-        raise Error(f"{settings.file}: transformers has no architecture {config.architectures}")
-    with _parameters_on_meta():
-        model = architecture._from_config(config, dtype=dtype)
-    load_(model, path, activations, rule, device)
-    if (path / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(path)
-    return model.to(device).eval()

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .._checkpoints import model_config
+from .._checkpoints.compressed_tensors import refused_config
 from .._checks import one_of
 from .._core import Error
 from .._formats import RULES, Format, format_named
@@ -19,9 +21,6 @@ from ._linear import Linear, activate
 from ._weights import QuantizedWeights
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
-
-# They read the weights of their linear layers, without calling those.
-_READS_WEIGHTS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
 
 
 @dataclasses.dataclass
@@ -112,6 +111,23 @@ class Candidate:
             model.set_submodule(name, new)
 
 
+def _is_read_directly(model: torch.nn.Module, name: str) -> bool:
+    above, _, own = name.rpartition(".")
+    parent = model.get_submodule(above)
+    return isinstance(parent, (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)) or (
+        "Mamba" in type(parent).__name__ and own in ("x_proj", "dt_proj", "out_proj")
+    )
+
+
+def _is_adapter(module: torch.nn.Module, name: str) -> bool:
+    """peft's layers list their children that are."""
+    for part in name.split("."):
+        if part in getattr(module, "adapter_layer_names", ()):
+            return True
+        module = module.get_submodule(part)
+    return False
+
+
 def _obstacle(
     model: torch.nn.Module, candidate: Candidate, owners: dict[Any, dict[int, str]]
 ) -> str | None:
@@ -124,11 +140,10 @@ def _obstacle(
         isinstance(module, torch.nn.Linear) and type(module) is not torch.nn.Linear
     ):
         return f"it is a {type(module).__name__} that may have a forward of its own"
-    if any(
-        isinstance(model.get_submodule(name.rpartition(".")[0]), _READS_WEIGHTS)
-        for name in candidate.names
-    ):
+    if any(_is_read_directly(model, name) for name in candidate.names):
         return "its parent reads its weight directly"
+    if _is_adapter(model, candidate.names[0]):
+        return "it is part of an adapter"
     if candidate.is_experts and _gate_of(module) is None:
         return "its activation is neither swiglu nor swiglu_oss"
     known = (
@@ -197,6 +212,14 @@ def rule_for(forms: list[Format], rule: str) -> Callable[[Format | None], str]:
     return lambda form: rule if form and rule in form.rules else RULES[0]
 
 
+def mark_config(model: torch.nn.Module, report: Report) -> None:
+    """Or transformers would load what its save_pretrained writes, and leave those layers random."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    config = next((each for each in configs if hasattr(each, "to_diff_dict")), None)
+    if report.quantized and config is not None:
+        setattr(config, model_config.KEY, refused_config())
+
+
 def quantize_(
     model: torch.nn.Module,
     weights: str = "mxfp4",
@@ -233,4 +256,5 @@ def quantize_(
         tensors = [quantize(each, weights, rule=rule_of(form)) for each in candidate.weights]
         candidate.replace(model, tensors, activations, rule_of(input_form))
         report.quantized.append(candidate.names[0])
+    mark_config(model, report)
     return report

@@ -71,7 +71,13 @@ class QuantizedWeights(torch.nn.Module):
         return all(map(operator.is_, self._buffers.values(), self._held))
 
     def _apply(self, function: Callable[..., Any], recurse: bool = True) -> Any:
-        super()._apply(function, recurse)
+        def keeping_bytes(old: torch.Tensor) -> Any:
+            """`type()` casts integers too."""
+            new = function(old)
+            is_cast = new.dtype != old.dtype and not old.is_floating_point()
+            return old.to(new.device) if is_cast else new
+
+        super()._apply(keeping_bytes, recurse)
         self._dtype = function(torch.empty(0, dtype=self._dtype)).dtype
         self._hold_again()
         return self
