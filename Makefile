@@ -8,7 +8,8 @@ JOBS ?= $(shell nproc)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DBLOCKSCALE_CUDA=$(CUDA) --log-level=WARNING
 SOURCES = $(shell find include src plugin python tests examples bench -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
 
-.PHONY: run verify-native test test-arm lint format bench clean tools configure-all build-all lint-tools
+.PHONY: run verify-native test test-arm test-address test-thread fuzz lint format bench clean
+.PHONY: tools configure-all build-all lint-tools clang
 
 run: tools
 	$(CONFIGURE)
@@ -36,6 +37,15 @@ test-arm: tools
 	cmake --build $(BUILD)/arm -j $(JOBS) --target blockscale_tests
 	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/cpp/blockscale_tests --gtest_brief=1
 
+test-address: configure-all
+	scripts/sanitize.sh address $(BUILD) $(abspath $(VENV))/bin/python
+
+test-thread: configure-all clang
+	scripts/sanitize.sh thread $(BUILD) $(abspath $(VENV))/bin/python
+
+fuzz: build-all clang
+	scripts/sanitize.sh fuzz $(BUILD) $(abspath $(VENV))/bin/python
+
 lint: configure-all lint-tools
 	clang-format-22 --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff format --check
@@ -53,8 +63,10 @@ bench: build-all
 	PYTHONPATH=python $(VENV)/bin/python bench/matmul.py --cpu-limits $(BUILD)/bench/cpu_limits
 	PYTHONPATH=python $(VENV)/bin/python bench/quantize.py
 	PYTHONPATH=python $(VENV)/bin/python bench/cpu.py
+	PYTHONPATH=python $(VENV)/bin/python bench/width.py
 	PYTHONPATH=python $(VENV)/bin/python bench/fusion.py
 	if nvidia-smi >/dev/null 2>&1; then PYTHONPATH=python $(VENV)/bin/python bench/serving.py; fi
+	if nvidia-smi >/dev/null 2>&1; then PYTHONPATH=python $(VENV)/bin/python bench/model.py; fi
 
 clean:
 	rm -rf $(BUILD) python/blockscale/*.so
@@ -65,6 +77,9 @@ tools:
 
 lint-tools:
 	@scripts/require.sh clang-format-22 clang-tidy-22 libomp-22-dev
+
+clang:
+	@scripts/require.sh clang-22 libclang-rt-22-dev libomp-22-dev
 
 $(VENV)/installed: requirements-dev.txt
 	@scripts/require.sh python3-dev python3-venv

@@ -11,5 +11,6 @@ if(SKBUILD)
   install(TARGETS _core DESTINATION blockscale)
 else()
   # Beside the sources, so that PYTHONPATH=python is all that a checkout needs.
-  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/blockscale)
+  set(BLOCKSCALE_PYTHON_FOLDER ${CMAKE_CURRENT_SOURCE_DIR}/blockscale CACHE PATH "Takes the module")
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BLOCKSCALE_PYTHON_FOLDER})
 endif()

@@ -22,8 +22,8 @@ class Execute : public testing::TestWithParam<std::string> {
 
 TEST_P(Execute, OnePlanServesManyThreads) {
   std::vector<std::jthread> threads;
-  threads.reserve(8);
-  for (unsigned seed = 0; seed < 8; ++seed) {
+  threads.reserve(16);
+  for (unsigned seed = 0; seed < 16; ++seed) {
     threads.emplace_back([&, seed] {
       const MxProblem problem(handle, mx, seed);
       for (int repeat = 0; repeat < 5; ++repeat) {

@@ -96,7 +96,7 @@ inline uint16_t rounded(float value, int exponent_bits) {
   const int mantissa_bits = 15 - exponent_bits;
   const int bias = (1 << (exponent_bits - 1)) - 1;
   if (std::isnan(value)) return 0x7fff;
-  const int exponent = std::max(std::ilogb(value), 1 - bias);
+  const int exponent = std::clamp(std::ilogb(value), 1 - bias, bias + 1);
   const double code = std::nearbyint(std::ldexp(std::abs(value), mantissa_bits - exponent)) +
                       std::ldexp(exponent + bias - 1, mantissa_bits);
   const double infinity = (2 * bias + 1) << mantissa_bits;

@@ -24,6 +24,7 @@ CPU_FLAGS = {
 }
 # The tests' problems are small, so the routes for large ones are asked for by name.
 CUDA_TARGETS = ["cuda", "cuda-fold", "cuda-widened", "reference-cuda"]
+TARGETS = ["reference", *(f"cpu-{isa}" for isa in CPU_FLAGS), *CUDA_TARGETS]
 
 
 @dataclasses.dataclass
@@ -89,7 +90,7 @@ def make_target(name, monkeypatch):
     forget_plans()
 
 
-@pytest.fixture(params=["reference", *(f"cpu-{isa}" for isa in CPU_FLAGS), *CUDA_TARGETS])
+@pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     """Every engine, on every instruction set and route."""
     yield from make_target(request.param, monkeypatch)

@@ -17,7 +17,8 @@ SCALARS |= {"Int64Value": (7, "q"), "BoolValue": (8, "?")}
 NODES = {
     "PointwiseAttributes": (
         2,
-        "operation relu_lower_clip relu_upper_clip relu_lower_clip_slope axis_tensor_uid in_0 in_1 in_2 out_0 swish_beta elu_alpha softplus_beta",
+        "operation relu_lower_clip relu_upper_clip relu_lower_clip_slope axis_tensor_uid"
+        " in_0 in_1 in_2 out_0 swish_beta elu_alpha softplus_beta",
     ),
     "MatmulAttributes": (9, "a b c"),
     "BlockScaleDequantizeAttributes": (13, "x scale y block_size is_negative_scale"),
