@@ -90,13 +90,19 @@ def random_problem(dice: random.Random, device: str) -> Problem:
             return Problem(batch, m, n, k, a, b, out)
 
 
-def dense_product(a: Any, b: Any, out: str) -> Any:
-    """In the result's type, or else in BF16."""
-    dtype = getattr(torch, out if out in PLAIN else "bfloat16")
+@functools.cache
+def dense_type(out: str, device: str) -> Any:
+    """The result's type, or else BF16. A CPU with no instructions for that is faster in FP32."""
+    name = out if out in PLAIN else "bfloat16"
+    flag = {"bfloat16": "bf16", "float16": "avx512_fp16"}.get(name, "")
+    is_native = device == "cuda" or flag in Path("/proc/cpuinfo").read_text()
+    return getattr(torch, name if is_native else "float32")
 
+
+def dense_product(a: Any, b: Any, out: str, dtype: Any) -> Any:
     def widened(operand: Any) -> Any:
         if not isinstance(operand, bs.Tensor):
-            return operand
+            return operand.to(dtype)
         if operand.data.stride(-1) == 1:
             return operand.dequantize(dtype)
         return operand.mT.dequantize(dtype).mT
@@ -111,7 +117,8 @@ def without_python(call: Call, device: str) -> Call:
         return call  # A CUDA graph replays it.
     steps: list[Call] = []
     kept = []
-    run, multiply, empty = bs.Plan.run, torch.Tensor.__matmul__, torch.empty
+    run, empty = bs.Plan.run, torch.empty
+    multiply, convert = torch.Tensor.__matmul__, torch.Tensor.to
 
     def note_plan(plan: bs.Plan, kind: Any, addresses: list[int]) -> None:
         workspace = torch.empty(plan.workspace_size, dtype=torch.uint8)
@@ -122,6 +129,11 @@ def without_python(call: Call, device: str) -> Call:
         steps.append(functools.partial(torch.matmul, a, b, out=(sums := multiply(a, b))))
         return sums
 
+    def note_conversion(values: Any, dtype: Any) -> Any:
+        if (converted := convert(values, dtype)) is not values:
+            steps.append(functools.partial(converted.copy_, values))
+        return converted
+
     def keep(*extents: Any, **options: Any) -> Any:
         kept.append(empty(*extents, **options))
         return kept[-1]
@@ -129,6 +141,7 @@ def without_python(call: Call, device: str) -> Call:
     with (
         mock.patch.object(bs.Plan, "run", note_plan),
         mock.patch.object(torch.Tensor, "__matmul__", note_product),
+        mock.patch.object(torch.Tensor, "to", note_conversion),
         mock.patch.object(torch, "empty", keep),
         bs.record_plans(),
     ):
@@ -153,7 +166,7 @@ def measure(problem: Problem, device: str) -> dict[str, Any]:
     a = problem.a.make((*batch, problem.m, problem.k), device)
     b = problem.b.make((*batch, problem.n, problem.k), device).mT
     calls: dict[str, Call] = {
-        "dense": functools.partial(dense_product, a, b, problem.out),
+        "dense": functools.partial(dense_product, a, b, problem.out, dense_type(problem.out, device)),
         "ours": functools.partial(bs.matmul, a, b, out_dtype=problem.out),
     }
     with bs.record_plans() as plans:

@@ -13,8 +13,10 @@ add_library(blockscale_objects OBJECT
   engines/cpu/route.cpp
   engines/cpu/tile_sums.cpp
   engines/cpu/tiling.cpp
+  engines/cuda/direct/tiling.cpp
   engines/cuda/fold/schedule.cpp
   engines/cuda/fused/tiling.cpp
+  engines/cuda/kernels/sheet.cpp
   engines/cuda/route_choice.cpp
   engines/engines.cpp
   engines/gpu_runtime.cpp
@@ -84,6 +86,8 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/convert/quantize.cu
     engines/cuda/convert/route.cpp
     engines/cuda/cuda_engine.cpp
+    engines/cuda/direct/product.cu
+    engines/cuda/direct/route.cpp
     engines/cuda/driver.cpp
     engines/cuda/fold/route.cpp
     engines/cuda/fused/finish.cu

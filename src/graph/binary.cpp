@@ -6,6 +6,7 @@
 #include "base/failure.hpp"
 #include "base/sizes.hpp"
 #include "format/codec.hpp"
+#include "graph/scalar_value.hpp"
 #include "hipdnn_generated.h"
 
 namespace blockscale::graph {
@@ -50,15 +51,11 @@ std::pair<wire::Scalar, flatbuffers::Offset<void>> write_value(Builder& out, Dat
   const auto as = [&](wire::Scalar tag, const auto& scalar) {
     return std::pair(tag, out.CreateStruct(scalar).Union());
   };
-  const auto is_whole = [&](double lowest, double end) {
-    return value >= lowest && value < end && std::trunc(value) == value;
-  };
-  if ((type == BOOLEAN && is_whole(0, 2)) || (type == UINT8 && is_whole(0, 256)))
+  if (holds_as_integer(type, value)) {
+    if (type == INT32) return as(as_int, wire::IntScalar(static_cast<int32_t>(value)));
+    if (type == INT64) return as(as_long, wire::LongScalar(static_cast<int64_t>(value)));
     return as(type == UINT8 ? as_byte : as_bool, wire::ByteScalar(static_cast<uint8_t>(value)));
-  if (type == INT32 && is_whole(-0x1p31, 0x1p31))
-    return as(as_int, wire::IntScalar(static_cast<int32_t>(value)));
-  if (type == INT64 && is_whole(-0x1p63, 0x1p63))
-    return as(as_long, wire::LongScalar(static_cast<int64_t>(value)));
+  }
   if (type == DOUBLE || static_cast<float>(value) != value)
     return as(as_double, wire::DoubleScalar(value));
   return as(type == HALF ? as_half : (type == BFLOAT16 ? as_bfloat16 : as_float),

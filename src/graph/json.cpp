@@ -8,6 +8,7 @@
 #include "base/failure.hpp"
 #include "base/sizes.hpp"
 #include "format/codec.hpp"
+#include "graph/scalar_value.hpp"
 
 namespace blockscale::graph {
 namespace {
@@ -67,16 +68,20 @@ double finite(double value, const std::string& what) {
 }
 
 void write_value(const TensorAttributes& tensor, double value, Json& json) {
-  const auto* row = std::ranges::find(kValueTypes, tensor.get_data_type(),
-                                      &std::pair<DataType, std::string_view>::first);
-  const auto [type, name] = row == kValueTypes.end() ? kValueTypes[0] : *row;
-  const bool is_whole =
-      type == DataType::UINT8 || type == DataType::INT32 || type == DataType::INT64;
-  json["value_type"] = name;
-  json["value"] = finite(value, "the value of " + describe(tensor));
-  if (type == DataType::BOOLEAN) json["value"] = value != 0;
-  if (is_whole && std::trunc(value) == value && std::abs(value) < 0x1p63) {
+  using enum DataType;
+  finite(value, "the value of " + describe(tensor));
+  DataType type = tensor.get_data_type();
+  const bool is_integer = type == BOOLEAN || type == UINT8 || type == INT32 || type == INT64;
+  if (is_integer && !holds_as_integer(type, value)) type = DOUBLE;
+  const auto* row =
+      std::ranges::find(kValueTypes, type, &std::pair<DataType, std::string_view>::first);
+  json["value_type"] = (row == kValueTypes.end() ? kValueTypes[0] : *row).second;
+  if (type == BOOLEAN) {
+    json["value"] = value != 0;
+  } else if (holds_as_integer(type, value)) {
     json["value"] = static_cast<int64_t>(value);
+  } else {
+    json["value"] = value;
   }
 }
 

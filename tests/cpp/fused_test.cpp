@@ -109,7 +109,7 @@ TEST(FusedTiling, FitsTheDeviceAndDoesEveryStageOnce) {
 }
 
 Operand operand_of(DataType type, int64_t k) {
-  Operand operand{.data = {.slot = 0, .type = type, .stride = {k, 1}}};
+  Operand operand{.data = {.slot = 0, .type = type, .alignment = 16, .stride = {k, 1}}};
   if (bit_width(type) <= 8) {
     operand.scale = {.slot = 1, .type = FP8_E8M0, .stride = {k / 32, 1}};
     operand.scale.block[1] = 32;
@@ -133,6 +133,7 @@ TEST(RouteChoice, FollowsTheBatchSizeAndTheDevice) {
   EXPECT_EQ(first(problem_of(FP8_E4M3, FP4_E2M1, 1, 8192, 8192)), kFused);
   EXPECT_EQ(first(problem_of(FP4_E2M1, BFLOAT16, 8192, 4, 8192)), kFusedSwapped);
   EXPECT_EQ(first(problem_of(BFLOAT16, BFLOAT16, 4, 8192, 8192)), kWidened);
+  EXPECT_EQ(first(problem_of(FLOAT, FP8_E4M3, 4, 64, 64)), kDirect);
   MatmulProblem large = problem_of(FP8_E4M3, FP8_E4M3, 8192, 8192, 8192);
   EXPECT_EQ(first(large), kFold);
   EXPECT_EQ(first(large, kA100), kWidened);

@@ -80,6 +80,18 @@ def test_each_kind_of_scalar(kind, name):
     assert_all_agree(graph)
 
 
+@pytest.mark.parametrize("name", ["uint8", "boolean", "int32", "int64"])
+@pytest.mark.parametrize("value", [0.1, -1.0, 2.0**70])
+def test_a_scalar_that_its_type_cannot_hold_is_stored_whole(name, value):
+    graph = every_setting()
+    scalar = next(each for each in graph["tensors"] if "value" in each)
+    scalar |= {"value_type": "Float64Value", "data_type": name, "value": value}
+    first = bs.Graph.from_json(json.dumps(graph))
+    for again in (bs.Graph.from_json(first.to_json()), bs.Graph.from_binary(first.to_binary())):
+        tensors = json.loads(again.to_json())["tensors"]
+        assert [each["value"] for each in tensors if each["uid"] == scalar["uid"]] == [value]
+
+
 def test_infinity_needs_the_binary_form():
     graph = bs.Graph()
     graph.pointwise("max_op", graph.tensor([2]), graph.scalar(-math.inf)).set_output(True).set_uid(

@@ -154,7 +154,11 @@ def test_the_gpu_works_without_cublaslt(gpu):
         with bs.record_plans() as plans:
             print(bs.linear(x, w)[0, 0].item(), plans[0].steps[0])
     """
-    output = run_python(code, BLOCKSCALE_CUBLASLT="no-such-library.so")
+    missing = {"BLOCKSCALE_CUBLASLT": "no-such-library.so", "BLOCKSCALE_CUDA_ROUTE": "widened"}
+    assert run_python(code, **missing).startswith("32.0 matmul: direct")
+    output = run_python(
+        code.replace("x, w)", "x[:, ::2], w[:, :32])").replace("8, 32", "8, 64"), **missing
+    )
     assert output.startswith("32.0 matmul: general (cuBLASLt did not load")
 
 

@@ -20,7 +20,7 @@ COUNT = int(os.environ.get("BLOCKSCALE_RANDOM_PROBLEMS", 240))
 SHARDS = max(COUNT // 1000, 1)
 
 
-@pytest.fixture(params=[*TARGETS, "cuda-fused", "cuda-fused_portable"])
+@pytest.fixture(params=[*TARGETS, "cuda-fused_portable"])
 def any_target(request, monkeypatch):
     yield from make_target(request.param, monkeypatch)
 

@@ -6,6 +6,7 @@
 
 #include "base/failure.hpp"
 #include "engines/cuda/convert/route.hpp"
+#include "engines/cuda/direct/route.hpp"
 #include "engines/cuda/fold/route.hpp"
 #include "engines/cuda/fused/launchers.hpp"
 #include "engines/cuda/fused/route.hpp"
@@ -56,7 +57,7 @@ constexpr std::string_view kPortable = "fused_portable";
 
 // The route that BLOCKSCALE_CUDA_ROUTE wants tried first, if any.
 std::string_view route_setting() {
-  const std::vector<std::string_view> names{"fold", "fused", kPortable, "widened"};
+  const std::vector<std::string_view> names{"fold", "fused", kPortable, "direct", "widened"};
   const char* setting = std::getenv("BLOCKSCALE_CUDA_ROUTE");
   if (setting == nullptr || *setting == '\0') return "";
   const auto found = std::ranges::find(names, setting);
@@ -66,6 +67,7 @@ std::string_view route_setting() {
 }
 
 std::string_view name_of(RouteKind route) {
+  if (route == RouteKind::kDirect) return "direct";
   return route == RouteKind::kFold ? "fold" : (route == RouteKind::kWidened ? "widened" : "fused");
 }
 
@@ -79,6 +81,8 @@ Answer plan_route(RouteKind route, const MatmulProblem& problem, const DeviceInf
     case RouteKind::kFusedSwapped:
       if (problem.epilogue.is_gated()) return Declined{"a gate pairs columns, not rows"};
       return fused::plan(with_operands_swapped(problem), device, uses_wgmma);
+    case RouteKind::kDirect:
+      return direct::plan(problem, device);
     default:
       return plan_widened(problem, device);
   }
@@ -92,7 +96,7 @@ Step tuned_step(const MatmulProblem& problem, const Device& device) {
   std::ranges::stable_partition(
       routes, [&](const RouteEstimate& route) { return setting.starts_with(name_of(route.kind)); });
   const bool uses_wgmma = info.compute_capability == kHopper && setting != kPortable;
-  std::string reason;
+  std::string reason = "it is too large for the other routes";
   for (const RouteEstimate& route : routes) {
     const auto plan_it = [&](const MatmulProblem& each) {
       return plan_route(route.kind, each, info, uses_wgmma);

@@ -29,6 +29,11 @@ inline bool has_aligned_rows(const View& view, const Shape& shape, int count = 1
          (shape.rows() == 1 || view.stride[shape.rank - 2] > 0);
 }
 
+// Whether results can be stored eight at a time.
+inline bool has_result_chunks(const MatmulProblem& problem) {
+  return has_lines(problem.shape, problem.c, problem.shape.rank - 1, 8);
+}
+
 // Whether a route's first pass over a can quantize it on the way.
 inline bool can_quantize_input(const MatmulProblem& problem) {
   const View& values = problem.a_source.values;

@@ -12,6 +12,7 @@ enum class RouteKind {
   kFold,
   kFused,
   kFusedSwapped,  // With a as the weights.
+  kDirect,
   kWidened,
 };
 

@@ -5,6 +5,9 @@
 #include <optional>
 
 #include "base/failure.hpp"
+#include "engines/cuda/kernel_needs.hpp"
+#include "engines/cuda/kernels/widen.hpp"
+#include "engines/cuda/scratch_matrix.hpp"
 #include "engines/cuda/staged_output.hpp"
 #include "engines/lt/gemm.hpp"
 #include "problem/widening.hpp"
@@ -14,33 +17,6 @@ namespace {
 
 // cuBLASLt's fast kernels want addresses, pitches and contiguous extents in multiples of 16 bytes.
 constexpr int kAlignment = 16;
-
-// Lays `shape` out densely in scratch memory, its two last axes padded to whole chunks.
-struct ScratchMatrix {
-  View view;
-  int64_t elements = 1;
-  int64_t offset = 0;
-
-  ScratchMatrix() = default;
-  ScratchMatrix(const Shape& shape, DataType type, bool is_row_major, int copies,
-                RegionPlanner& scratch) {
-    view.type = type;
-    view.alignment = kAlignment;
-    for (int at = shape.rank - 1; at >= 0; --at) {
-      const bool is_batch = at < shape.rank - 2;
-      const int axis = is_batch || is_row_major ? at : 2 * shape.rank - 3 - at;
-      view.stride[axis] = is_batch && shape.dims[axis] == 1 ? 0 : elements;
-      elements *= is_batch ? shape.dims[axis] : round_up(shape.dims[axis], kChunk);
-    }
-    offset = scratch.reserve(saturating_multiply(elements, copies * bit_width(type) / 8));
-  }
-
-  View bound(uint8_t* scratch) const {
-    View result = view;
-    result.base = scratch + offset;
-    return result;
-  }
-};
 
 // Whether cuBLASLt can use a matrix of `shape` where it lies.
 bool is_vendor_layout(const View& view, const Shape& shape, bool is_row_major) {
@@ -59,76 +35,84 @@ bool is_vendor_layout(const View& view, const Shape& shape, bool is_row_major) {
 class Side {
  public:
   // `pads_rows`: cuBLASLt will read up to a whole chunk of rows.
-  Side(const MatmulProblem& problem, const Operand& operand, int64_t rows, bool pads_rows) {
+  Side(const MatmulProblem& problem, const Operand& operand, int64_t rows, bool pads_rows)
+      : bits_(significant_bits(operand, problem.shape)) {
     job_.shape = operand_shape(problem, operand, rows);
-    job_.along_k = runs_along_k(operand, problem.shape);
-    bits_ = significant_bits(operand, problem.shape);
+    job_.sheet = sheet_of(operand, job_.shape);
     const bool is_plain = !operand.scale.is_present() && !operand.global.is_present();
     if (is_plain && problem.k % kChunk == 0 && (!pads_rows || rows % kChunk == 0) &&
-        is_vendor_layout(operand.data, job_.shape, job_.along_k)) {
+        is_vendor_layout(operand.data, job_.shape, along_k())) {
       in_place_ = operand.data;
     }
   }
 
   bool can_stay_as(DataType type) const { return in_place_.type == type; }
 
-  void reserve_flags(RegionPlanner& scratch) {
-    View& tiles = job_.unfit.tiles;
-    const int row_axis = job_.shape.rank - 2;
-    tiles.block[row_axis] = kGeneralTile;
-    int64_t count = 1;
-    for (int axis = row_axis; axis >= 0; --axis) {
-      tiles.stride[axis] = job_.shape.dims[axis] == 1 ? 0 : count;
-      count *= ceil_div(job_.shape.dims[axis], tiles.block[axis]);
+  // Settles the type that the tensor cores see.
+  void reserve_values(DataType type, int multiprocessors, RegionPlanner& scratch) {
+    if (can_stay_as(type)) {
+      job_.sheet.terms = 1;
+      return;
     }
+    in_place_ = {};
+    const int row_axis = job_.shape.rank - 2;
+    widened_ = ScratchMatrix(job_.shape, type, along_k(), terms(), scratch);
+    job_.pitch = widened_.view.stride[row_axis + (along_k() ? 0 : 1)];
+    job_.term_stride = widened_.elements;
+    job_.batch_stride = widened_.elements / job_.shape.batches();
+
+    const int64_t steps = ceil_div(job_.shape.columns(), kTile);
+    const int64_t tiles = job_.shape.batches() * ceil_div(job_.shape.rows(), kTile);
+    const int64_t each = std::clamp<int64_t>(tiles * steps / multiprocessors / 16, 1, 4);
+    job_.piece_depth = static_cast<int>(each * kTile);
+    job_.unfit.pieces = static_cast<int>(ceil_div(steps, each));
+    View& flags = job_.unfit.tiles;
+    flags.block[row_axis] = kTile;
+    int64_t count = job_.unfit.pieces;
+    for (int axis = row_axis; axis >= 0; --axis) {
+      flags.stride[axis] = job_.shape.dims[axis] == 1 ? 0 : count;
+      count *= ceil_div(job_.shape.dims[axis], flags.block[axis]);
+    }
+    job_.unfit.count = job_.blocks = static_cast<uint32_t>(count);
     flags_offset_ = scratch.reserve(count);
   }
 
-  // Settles the type that the tensor cores see.
-  void reserve_values(DataType type, RegionPlanner& scratch) {
-    if (can_stay_as(type)) return;
-    in_place_ = {};
-    job_.terms = static_cast<int>(ceil_div(bits_, kBfloat16Bits));
-    widened_ = ScratchMatrix(job_.shape, type, job_.along_k, job_.terms, scratch);
-    job_.term_stride = widened_.elements;
-  }
-
   bool is_widened() const { return !in_place_.is_present(); }
-  bool along_k() const { return job_.along_k; }
+  bool along_k() const { return job_.sheet.along_k; }
   int bits() const { return bits_; }
-  int terms() const { return job_.terms; }
+  int terms() const { return job_.sheet.terms; }
   int64_t term_stride() const { return job_.term_stride; }
 
-  lt::GemmMatrix gemm_matrix(int batch_axis) const {
+  // With no batch axis, cuBLASLt's batches are slices of K.
+  lt::GemmMatrix gemm_matrix(int batch_axis, int64_t slice) const {
     const View& view = is_widened() ? widened_.view : in_place_;
-    const int fast = job_.shape.rank - (along_k() ? 1 : 2);
-    const int slow = job_.shape.rank - (along_k() ? 2 : 1);
+    const int k_axis = job_.shape.rank - 1;
+    const int fast = along_k() ? k_axis : k_axis - 1;
+    const int slow = along_k() ? k_axis - 1 : k_axis;
     return {view.type, along_k(), std::max(view.stride[slow], job_.shape.dims[fast]),
-            batch_axis < 0 ? 0 : view.stride[batch_axis]};
+            batch_axis < 0 ? slice * view.stride[k_axis] : view.stride[batch_axis]};
   }
 
-  UnfitRows unfit(uint8_t* scratch) const {
-    UnfitRows rows{reinterpret_cast<uint32_t*>(scratch), job_.unfit.tiles};
-    rows.tiles.base = scratch + flags_offset_;
-    return rows;
-  }
-
-  // Enqueues the widening, if any, and returns what the tensor cores should read.
-  View prepare(const Operand& operand, uint8_t* scratch, cudaStream_t stream) const {
-    if (!is_widened()) return operand.data;
+  // It has no blocks if the operand stays where it lies.
+  WidenJob job(const Operand& operand, uint8_t* scratch) const {
     WidenJob job = job_;
     job.source = operand;
-    job.widened = widened_.bound(scratch);
-    job.unfit = unfit(scratch);
-    launch_widen(job, stream);
-    return job.widened;
+    job.sheet.bind(operand);
+    job.widened = reinterpret_cast<uint16_t*>(scratch + widened_.offset);
+    job.unfit.tiles.base = scratch + flags_offset_;
+    return job;
+  }
+
+  // What the tensor cores read.
+  View values(const Operand& operand, uint8_t* scratch) const {
+    return is_widened() ? widened_.bound(scratch) : operand.data;
   }
 
  private:
   WidenJob job_;
   View in_place_;
   ScratchMatrix widened_;
-  int bits_ = 0;
+  int bits_;
   int64_t flags_offset_ = 0;
 };
 
@@ -139,24 +123,21 @@ class WidenedRoute {
         device_(device),
         a_(problem, problem.a, problem.m(), false),
         b_(problem, problem.b, problem.n(), true) {
-    scratch_.reserve(sizeof(uint32_t));
-    a_.reserve_flags(scratch_);
-    b_.reserve_flags(scratch_);
-    flag_bytes_ = scratch_.size();
     const bool is_half = a_.can_stay_as(DataType::HALF) && b_.can_stay_as(DataType::HALF);
     const DataType input_type = is_half ? DataType::HALF : DataType::BFLOAT16;
-    a_.reserve_values(input_type, scratch_);
-    b_.reserve_values(input_type, scratch_);
-    slice_ = slice_depth();
+    a_.reserve_values(input_type, device.multiprocessors, scratch_);
+    b_.reserve_values(input_type, device.multiprocessors, scratch_);
+    slice_ = std::min(slice_depth(), round_up(problem.k, kChunk));
+    parts_ = slices_at_once();
 
     const DataType type = problem.c.type;
     const bool is_one_product = a_.terms() * b_.terms() == 1 && slice_ >= problem.k;
     const bool writes_c = (type == DataType::FLOAT || (type == input_type && is_one_product)) &&
-                          !defers_global(problem.a, problem.shape) &&
+                          parts_ == 1 && !defers_global(problem.a, problem.shape) &&
                           !defers_global(problem.b, problem.shape) &&
                           is_vendor_layout(problem.c, problem.shape, true) &&
                           (a_.along_k() || problem.m() % kChunk == 0);
-    if (!writes_c) sums_.emplace(problem.shape, DataType::FLOAT, true, 1, scratch_);
+    if (!writes_c) sums_.emplace(problem.shape, DataType::FLOAT, true, parts_, scratch_);
     // The repair kernel stores single elements.
     staged_ = StagedOutput(problem.shape, problem.c, 1, scratch_);
     plan_gemms();
@@ -166,31 +147,54 @@ class WidenedRoute {
   bool widens() const { return a_.is_widened() || b_.is_widened(); }
 
   void run(const Call& call) const {
-    auto* stream = static_cast<cudaStream_t>(call.stream);
+    const Queue queue{static_cast<cudaStream_t>(call.stream), overlaps_};
     MatmulProblem problem = bind_buffers(problem_, call.buffers);
-    if (widens())
-      check(cudaMemsetAsync(call.scratch, 0, flag_bytes_, stream), "clear scratch memory");
-    const View a = a_.prepare(problem.a, call.scratch, stream);
-    const View b = b_.prepare(problem.b, call.scratch, stream);
+    const std::array jobs{a_.job(problem.a, call.scratch), b_.job(problem.b, call.scratch)};
+    if (widens()) launch_widen(jobs, queue);
+    const View a = a_.values(problem.a, call.scratch);
+    const View b = b_.values(problem.b, call.scratch);
     const View sums = sums_ ? sums_->bound(call.scratch) : problem.c;
     for (int64_t batch = 0; batch < looped_batches_.batches(); ++batch) {
       multiply(matrix_at(a, looped_batches_, batch), matrix_at(b, looped_batches_, batch),
                matrix_at(sums, looped_batches_, batch), call);
     }
-    staged_.write(problem.c, call.scratch, stream, [&](int bits) {
-      if (sums_) launch_finish(problem, sums, bits, stream);
+    staged_.write(problem.c, call.scratch, queue.stream, [&](int bits) {
+      if (sums_) {
+        launch_finish({problem.shape, sums, parts_, sums_->elements, has_result_chunks(problem_),
+                       problem.c, late_global_of(problem.a), late_global_of(problem.b)},
+                      bits, queue);
+      }
       if (widens())
-        launch_repair(problem, bits, a_.unfit(call.scratch), b_.unfit(call.scratch),
-                      device_.multiprocessors, stream);
+        launch_repair(problem, bits, jobs[0].unfit, jobs[1].unfit, device_.multiprocessors, queue);
     });
   }
 
  private:
+  // Products that each take the next `depth` of K.
+  struct Pass {
+    lt::Gemm gemm;
+    int64_t depth;
+    int64_t count;
+  };
+
+  View late_global_of(const Operand& operand) const {
+    return defers_global(operand, problem_.shape) ? operand.global : View{};
+  }
+
+  // One slice of a small result would leave most of the GPU idle.
+  int slices_at_once() const {
+    const int64_t slices = round_up(problem_.k, kChunk) / slice_;
+    if (problem_.shape.rank > 2) return 1;
+    const int64_t tiles = ceil_div(problem_.m(), 2 * kTile) * ceil_div(problem_.n(), 2 * kTile);
+    const int64_t most = std::max<int64_t>(int64_t{4} * device_.multiprocessors / tiles, 1);
+    return static_cast<int>(slices / ceil_div(slices, most));
+  }
+
   // Tensor cores truncate as they add, so a long sum of like signs drifts by more than an FP16 or
   // FP32 result may. Those are summed in slices of K, which are added with rounding to nearest.
   int64_t slice_depth() const {
     if (problem_.allows_fp8_sums || type_info(problem_.c.type).mantissa_bits < kBfloat16Bits)
-      return problem_.k;
+      return round_up(problem_.k, kChunk);
     // Products of more bits lose more. On an H100 each of these depths drifts by about 6e-6.
     const int bits = a_.bits() + b_.bits();
     const int64_t depth = bits <= 8 ? 8192 : (bits <= 16 ? 2048 : 1024);
@@ -211,21 +215,24 @@ class WidenedRoute {
     const View& c = sums_ ? sums_->view : problem_.c;
     const int64_t n = round_up(problem_.n(), kChunk);
     const int64_t k = round_up(problem_.k, kChunk);
-    lt::GemmShape gemm{
-        axis < 0 ? 1 : shape.dims[axis],
-        a_.along_k() ? problem_.m() : round_up(problem_.m(), kChunk),
-        n,
-        slice_ < problem_.k ? slice_ : k,
-        a_.gemm_matrix(axis),
-        b_.gemm_matrix(axis),
-        {c.type, true, std::max(c.stride[shape.rank - 2], n), axis < 0 ? 0 : c.stride[axis]}};
-    gemms_.emplace_back(lt::cublaslt(), gemm, device_.index);
-    if (k % gemm.k != 0) {
-      gemm.k = k % gemm.k;
-      gemms_.emplace_back(lt::cublaslt(), gemm, device_.index);
-    }
-    gemm_offset_ = scratch_.reserve(
-        std::max(gemms_.front().workspace_bytes(), gemms_.back().workspace_bytes()));
+    const int64_t c_stride = axis >= 0 ? c.stride[axis] : (sums_ ? sums_->elements : 0);
+    int64_t workspace = 0;
+    const auto add_pass = [&](int64_t slices, int64_t depth, int64_t count) {
+      if (slices * depth == 0) return;
+      const lt::GemmShape gemm{axis < 0 ? slices : shape.dims[axis],
+                               a_.along_k() ? problem_.m() : round_up(problem_.m(), kChunk),
+                               n,
+                               depth,
+                               a_.gemm_matrix(axis, slice_),
+                               b_.gemm_matrix(axis, slice_),
+                               {c.type, true, std::max(c.stride[shape.rank - 2], n), c_stride}};
+      passes_.push_back({lt::Gemm(lt::cublaslt(), gemm, device_.index), slices * depth, count});
+      workspace = std::max(workspace, passes_.back().gemm.workspace_bytes());
+    };
+    add_pass(parts_, slice_, k / slice_ / parts_);
+    add_pass(k / slice_ % parts_, slice_, 1);
+    add_pass(1, k % slice_, 1);
+    gemm_offset_ = scratch_.reserve(workspace);
   }
 
   void multiply(const Matrix& a, const Matrix& b, const Matrix& c, const Call& call) const {
@@ -237,12 +244,14 @@ class WidenedRoute {
     for (int order = 2; order >= 0; --order) {
       for (int a_term = std::max(0, order - b_.terms() + 1);
            a_term <= std::min(order, a_.terms() - 1); ++a_term) {
-        for (int64_t k = 0; k < problem_.k; k += slice_) {
-          const lt::Gemm& gemm = k + slice_ < problem_.k ? gemms_.front() : gemms_.back();
-          gemm.run({address(a, a_term * a_.term_stride() + a.across.offset(k)),
-                    address(b, (order - a_term) * b_.term_stride() + b.across.offset(k)),
-                    address(c, 0), accumulates, call.scratch + gemm_offset_, call.stream});
-          accumulates = true;
+        int64_t k = 0;
+        for (const auto& [gemm, depth, count] : passes_) {
+          for (int64_t done = 0; done < count; ++done, k += depth) {
+            gemm.run({address(a, a_term * a_.term_stride() + a.across.offset(k)),
+                      address(b, (order - a_term) * b_.term_stride() + b.across.offset(k)),
+                      address(c, 0), accumulates, call.scratch + gemm_offset_, call.stream});
+            accumulates = true;
+          }
         }
       }
     }
@@ -253,12 +262,13 @@ class WidenedRoute {
   Side a_;
   Side b_;
   RegionPlanner scratch_;
-  int64_t flag_bytes_ = 0;
+  bool overlaps_ = can_overlap_general_kernels();
   int64_t slice_ = 0;
+  int parts_ = 1;  // Slices that run at once, each into sums of its own.
   std::optional<ScratchMatrix> sums_;
   StagedOutput staged_;
   Shape looped_batches_;
-  std::vector<lt::Gemm> gemms_;  // A whole slice, then the last if that is shorter.
+  std::vector<Pass> passes_;
   int64_t gemm_offset_ = 0;
 };
 

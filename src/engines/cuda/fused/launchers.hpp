@@ -6,7 +6,7 @@
 
 #include "engines/cuda/fused/decoding.hpp"
 #include "engines/cuda/fused/tiling.hpp"
-#include "problem/problem.hpp"
+#include "engines/cuda/kernels/launchers.hpp"
 
 namespace blockscale::cuda::fused {
 
@@ -109,11 +109,6 @@ ProductKernel portable_product(const KernelTypes& types, Flavour flavour);
 // Readies all of the route's kernels on the current device, and says whether they may overlap.
 bool prepare_kernels(ProductKernel product, int shared_bytes);
 void prepare_token_copy(const Tokens& tokens);
-
-struct Queue {
-  cudaStream_t stream;
-  bool overlaps;
-};
 
 void launch_token_copy(const MatmulProblem& problem, const Tokens& tokens, const Queue& queue);
 // The product, then if need be a kernel that finishes split tiles and zeroes spare rows.

@@ -230,19 +230,22 @@ struct PieceGrid {
 
   BLOCKSCALE_INLINE int64_t size() const { return batches * rows * across; }
 
-  template <class Visit>
-  __device__ __forceinline__ void for_each(const Visit& visit) const {
+  __device__ __forceinline__ Piece at(int64_t id) const {
     const int64_t inner = rows_first ? rows : across;
     const int64_t outer = rows_first ? across : rows;
+    const int64_t line = quotient(id, inner);
+    const int64_t batch = batches == 1 ? 0 : quotient(line, outer);
+    const int64_t minor = id - line * inner;
+    const int64_t major = line - batch * outer;
+    const int64_t first = (rows_first ? major : minor) * width;
+    return {batch, rows_first ? minor : major, first, std::min(width, columns - first)};
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
     for (int64_t id = int64_t{blockIdx.x} * kThreads + threadIdx.x; id < size();
-         id += int64_t{gridDim.x} * kThreads) {
-      const int64_t line = quotient(id, inner);
-      const int64_t batch = batches == 1 ? 0 : quotient(line, outer);
-      const int64_t minor = id - line * inner;
-      const int64_t major = line - batch * outer;
-      const int64_t first = (rows_first ? major : minor) * width;
-      visit(Piece{batch, rows_first ? minor : major, first, std::min(width, columns - first)});
-    }
+         id += int64_t{gridDim.x} * kThreads)
+      visit(at(id));
   }
 };
 

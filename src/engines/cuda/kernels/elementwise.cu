@@ -1,5 +1,5 @@
 // Kernels in which each output element depends on the inputs at its own index.
-#include "engines/cuda/kernels/chunk.cuh"
+#include "engines/cuda/kernels/result_chunk.cuh"
 #include "format/scale_rules.hpp"
 #include "problem/widening.hpp"
 
@@ -32,23 +32,66 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+// `sharers` neighbouring threads add up the parts of a piece. If the grid's rows come first, it is
+// over the transpose of c.
 __global__ void __launch_bounds__(kThreads)
-    finish(PieceGrid grid, const __grid_constant__ MatmulProblem p,
-           const __grid_constant__ View sums, int bits) {
-  grid.for_each([&](const Piece& piece) {
-    Chunk values = piece.load(sums, p.shape);
-    if (defers_global(p.a, p.shape) || defers_global(p.b, p.shape)) {
-      const float of_row = late_global(matrix_at(p.a.global, p.shape, piece.batch), piece.row);
-      const Matrix b = matrix_at(p.b.global, p.shape, piece.batch);
-      float of_column = late_global(b, piece.first);
+    finish(PieceGrid grid, int sharers, int bits, const __grid_constant__ FinishJob job) {
+  follow_previous_kernel();
+  const int sharer = static_cast<int>(threadIdx.x) & (sharers - 1);
+  const int64_t id = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> (__ffs(sharers) - 1);
+  if (id >= grid.size()) return;
+  const Piece piece = grid.at(id);
+  const bool is_turned = grid.rows_first;
+  const auto start_in = [&](const View& view) {
+    const int64_t step = view.stride[job.shape.rank - (is_turned ? 2 : 1)];
+    const int64_t pitch = view.stride[job.shape.rank - (is_turned ? 1 : 2)];
+    const int64_t origin = piece.batch == 0 ? 0 : batch_origin(view, job.shape, piece.batch);
+    return std::pair(origin + piece.row * pitch + piece.first * step, step);
+  };
+  const auto [of_sums, sums_step] = start_in(job.sums);
+  const float* first = reinterpret_cast<const float*>(job.sums.base) + of_sums;
+  // Scratch matrices are padded to whole chunks both ways.
+  Chunk values{};
+  if (is_turned) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        if (b.down.stride != 0 && i < piece.count) of_column = late_global(b, piece.first + i);
-        values[i] *= of_row * of_column;
-      }
+    for (int i = 0; i < kChunk; ++i) values[i] = first[i * sums_step];
+  } else {
+#pragma unroll 4
+    for (int part = sharer; part < job.parts; part += sharers) {
+      const auto chunk = *reinterpret_cast<const PackedChunk<32>*>(first + part * job.part_stride);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) values[i] += float_of(chunk.units[i]);
     }
-    piece.store(p.c, p.shape, bits, values);
-  });
+  }
+  const uint32_t lanes = kWholeWarp >> (32 - sharers) << (lane_index() - sharer);
+  for (int distance = 1; distance < sharers; distance *= 2) {
+#pragma unroll
+    for (float& value : values) value += __shfl_xor_sync(lanes, value, distance);
+  }
+  if (sharer != 0) return;
+  if (job.a_global.is_present() || job.b_global.is_present()) {
+    const auto late_at = [&](const View& view, int64_t index) {
+      if (!view.is_present()) return 1.F;
+      const int64_t origin = piece.batch == 0 ? 0 : batch_origin(view, job.shape, piece.batch);
+      const Line line{view.base,
+                      view.type,
+                      view.constant,
+                      origin,
+                      {view.stride[job.shape.rank - 2], view.block[job.shape.rank - 2]}};
+      return split_global(line.load(index)).late;
+    };
+    const View& along = is_turned ? job.a_global : job.b_global;
+    const float of_line = late_at(is_turned ? job.b_global : job.a_global, piece.row);
+    const float own = late_at(along, piece.first);
+#pragma unroll
+    for (float& value : values) value *= along.stride[job.shape.rank - 2] == 0 ? of_line * own : 1;
+#pragma unroll
+    for (int i = 0; i < kChunk && along.stride[job.shape.rank - 2] != 0; ++i)
+      values[i] *= of_line * late_at(along, piece.first + std::min<int64_t>(i, piece.count - 1));
+  }
+  const auto [of_c, c_step] = start_in(job.c);
+  store_result_chunk(job.c, bits, of_c, c_step, job.has_aligned_results,
+                     static_cast<int>(piece.count), values);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -111,8 +154,20 @@ void launch(const PointwiseProblem& problem, int bits, cudaStream_t stream) {
                 bits);
 }
 
-void launch_finish(const MatmulProblem& problem, const View& sums, int bits, cudaStream_t stream) {
-  launch_pieces(finish, PieceGrid::over(problem.shape, kChunk, sums), stream, problem, sums, bits);
+void launch_finish(const FinishJob& job, int bits, const Queue& queue) {
+  const Shape& shape = job.shape;
+  // Unaligned results go out one by one, and then neighbouring threads write neighbours.
+  const PieceGrid grid =
+      job.has_aligned_results || job.parts > 1
+          ? PieceGrid{shape.batches(), shape.rows(), shape.columns(), kChunk}
+          : PieceGrid{shape.batches(), shape.columns(), shape.rows(), kChunk, true};
+  constexpr int64_t kEnoughThreads = 1 << 16;
+  int sharers = 1;
+  while (sharers < 32 && 4 * sharers < job.parts && sharers * grid.size() < kEnoughThreads)
+    sharers *= 2;
+  Launch{queue.stream, queue.overlaps,
+         static_cast<unsigned>(ceil_div(grid.size() * sharers, kThreads)),
+         kThreads}(finish, grid, sharers, bits, job);
 }
 
 void launch_epilogue(const MatmulProblem& problem, const View& sums, cudaStream_t stream) {

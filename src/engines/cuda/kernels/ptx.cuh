@@ -400,6 +400,15 @@ BLOCKSCALE_DEVICE Fragment load_matrices(uint32_t row) {
   return f;
 }
 
+BLOCKSCALE_DEVICE Fragment load_matrices_transposed(uint32_t row) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+               : "r"(row)
+               : "memory");
+  return f;
+}
+
 // d (16 x 8) += a (16 x 16) times b (8 x 16), on the tensor cores of any GPU.
 template <DataType kType>
 // NOLINTNEXTLINE(readability-non-const-parameter): the assembly writes d.

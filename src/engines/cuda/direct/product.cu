@@ -1,0 +1,222 @@
+// A thread block multiplies one tile, over one part of K. Half of its threads bring each operand
+// into shared memory as BF16 terms. If a value does not fit those, the block starts again in FP64.
+#include "engines/cuda/direct/launchers.hpp"
+#include "engines/cuda/direct/tiling.hpp"
+#include "engines/cuda/kernels/exact_tile.cuh"
+#include "engines/cuda/kernels/result_chunk.cuh"
+#include "engines/cuda/kernels/sheet_reader.cuh"
+
+namespace blockscale::cuda::direct {
+namespace {
+
+static_assert(kThreads == 2 * kTileThreads);
+
+// The padding spreads lines over the banks.
+using Term = std::array<std::array<uint16_t, kTile + 8>, kTile>;
+using SumTile = std::array<std::array<float, kTile + 4>, kTile>;
+
+constexpr int kMostTerms = 6;
+// A warp's share of the tile.
+constexpr int kWarpRows = 32;
+constexpr int kWarpColumns = 16;
+using WarpSums = std::array<float, kWarpRows * kWarpColumns / 32>;
+
+BLOCKSCALE_DEVICE int warp_row() { return static_cast<int>(threadIdx.x) / 128 * kWarpRows; }
+BLOCKSCALE_DEVICE int warp_column() {
+  return static_cast<int>(threadIdx.x) / 32 % 4 * kWarpColumns;
+}
+
+// A warp's rows of an operand's terms, in squares of 16.
+class Squares {
+ public:
+  BLOCKSCALE_DEVICE Squares(const Term* terms, bool along_k, int row) : along_k_(along_k) {
+    const int lane = lane_index();
+    row += lane & 8;
+    const int k = lane / 16 * 8;
+    first_ = shared_address(along_k ? &(*terms)[row + lane % 8][k] : &(*terms)[k + lane % 8][row]);
+  }
+
+  BLOCKSCALE_DEVICE Fragment load(int term, int row, int k) const {
+    const uint32_t first = first_ + term * sizeof(Term);
+    constexpr int kLine = sizeof(Term) / kTile;
+    return along_k_ ? load_matrices(first + row * kLine + 2 * k)
+                    : load_matrices_transposed(first + k * kLine + 2 * row);
+  }
+
+ private:
+  uint32_t first_;
+  bool along_k_;
+};
+
+// Tensor cores truncate as they add, so each step starts from zero, and is added with rounding.
+BLOCKSCALE_DEVICE void add_step(const Product& p, const Squares& a, const Squares& b,
+                                WarpSums& totals) {
+  // Products of order 3 and up lie below FP32's last place.
+#pragma unroll 1
+  for (int of_a = p.sheets[0].terms - 1; of_a >= 0; --of_a) {
+#pragma unroll 1
+    for (int of_b = min(p.sheets[1].terms - 1, 2 - of_a); of_b >= 0; --of_b) {
+      WarpSums sums{};
+#pragma unroll
+      for (int k = 0; k < kTile; k += 16) {
+        const Fragment columns = b.load(of_b, 0, k);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const Fragment rows = a.load(of_a, 16 * half, k);
+          multiply_in_warp<DataType::BFLOAT16>(&sums[8 * half], rows, columns[0], columns[2]);
+          multiply_in_warp<DataType::BFLOAT16>(&sums[8 * half + 4], rows, columns[1], columns[3]);
+        }
+      }
+#pragma unroll
+      for (size_t at = 0; at < sums.size(); ++at) totals[at] += sums[at];
+    }
+  }
+}
+
+__device__ __noinline__ void sum_exactly(const MatmulProblem& p, TilePlace tile, int first_k,
+                                         int end_k, ExactTiles& shared, SumTile& results) {
+  sum_tile_exactly(p, tile, first_k, end_k, shared, [&](int row, int column, double sum) {
+    results[row][column] = static_cast<float>(sum);
+  });
+}
+
+BLOCKSCALE_DEVICE void store_results(const Product& p, const TilePlace& tile, uint32_t part,
+                                     const SumTile& results) {
+  const MatmulProblem& problem = p.problem;
+  const auto thread = static_cast<int>(threadIdx.x);
+  const auto rows = static_cast<int>(tile.end_row - tile.row);
+  const int columns = p.sheets[1].rows - static_cast<int>(tile.column);
+  const auto origin_of = [&](const View& view) {
+    return tile.batch == 0 ? 0 : batch_origin(view, problem.shape, tile.batch);
+  };
+  const int64_t origin = origin_of(problem.c) + part * p.part_stride;
+#pragma unroll 1
+  for (int first = 0; first < min(rows, kTile); first += kTile / 2) {
+    // Unaligned results go out one by one, and then neighbouring threads write neighbours.
+    const bool is_along = p.has_aligned_results || p.quantizes_output;
+    const int row = first + (is_along ? thread / 8 : thread / kTile * kChunk);
+    const int column = is_along ? thread % 8 * kChunk : thread % kTile;
+    const bool is_real = row < rows && column < columns;
+    Chunk values;
+#pragma unroll
+    for (int at = 0; at < kChunk; ++at)
+      values[at] = is_along ? results[row][column + at] : results[row + at][column];
+    if (p.quantizes_output) {
+      const auto& [codes, scales, rule] = problem.c_target;
+      const auto start_of = [&](const View& view) {
+        return origin_of(view) + (tile.row + row) * view.stride[problem.shape.rank - 2];
+      };
+      quantize_into_row(codes, start_of(codes), scales.base + start_of(scales), rule, values,
+                        static_cast<int>(tile.column + column) / kChunk, is_real);
+    } else if (is_real) {
+      store_result_chunk(problem.c, p.bits,
+                         origin + (tile.row + row) * p.c_pitch + (tile.column + column) * p.c_step,
+                         is_along ? p.c_step : p.c_pitch, is_along,
+                         is_along ? columns - column : rows - row, values);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    multiply(const __grid_constant__ Product p) {
+  extern __shared__ uint4 shared[];  // NOLINT(modernize-avoid-c-arrays)
+  __shared__ std::array<std::array<float, kTile>, 2> late_globals;
+  const MatmulProblem& problem = p.problem;
+  const uint32_t index = blockIdx.x;
+  const uint32_t line = index / p.across;
+  TilePlace tile{line / p.down, line % p.down * kTile, p.sheets[0].rows, index % p.across * kTile};
+  const int first_k = static_cast<int>(blockIdx.y) * p.part_depth;
+  int end_k = min(first_k + p.part_depth, p.sheets[0].depth);
+  if (p.is_grouped) {
+    follow_previous_kernel();
+    tile = grouped_tile(problem, index);
+    if (tile.row >= tile.end_row) return;
+    if (tile.batch == problem.shape.batches()) end_k = 0;
+  }
+
+  const int side = static_cast<int>(threadIdx.x) / kTileThreads;
+  const Sheet& sheet = p.sheets[side];
+  const Operand& operand = side == 0 ? problem.a : problem.b;
+  const PatchPlace place;
+  const auto first_row = static_cast<int>(side == 0 ? tile.row : tile.column);
+  const int end_row = side == 0 ? static_cast<int>(tile.end_row) : sheet.rows;
+  const bool has_sums =
+      tile.row + warp_row() < tile.end_row && tile.column + warp_column() < p.sheets[1].rows;
+  const int row = first_row + place.row(sheet);
+  const SheetOrigin origin(sheet, operand, problem.shape, static_cast<int>(tile.batch), row);
+  auto* of_a = reinterpret_cast<Term*>(shared);
+  Term* of_b = of_a + p.sheets[0].terms;
+  const Squares a(of_a, p.sheets[0].along_k, warp_row());
+  const Squares b(of_b, p.sheets[1].along_k, warp_column());
+  Term* own_terms = side == 0 ? of_a : of_b;
+  if (!p.is_grouped) follow_previous_kernel();
+
+  WarpSums totals{};
+  uint32_t unfit = 0;
+  // The two halves meet at their barrier from different loops.
+  with_reader(sheet, origin, end_k > 0 ? end_row - row : 0, [&](auto reader) {
+#pragma unroll 1
+    for (int k = first_k;; k += kTile) {
+      if (k < end_k) reader.fetch(k + place.k(sheet));
+      if (k > first_k) {
+        __syncwarp();
+        sync_threads<kThreads>(1);
+        if (has_sums) add_step(p, a, b, totals);
+        sync_threads<kThreads>(1);
+      }
+      if (k >= end_k) break;
+      reader.emit(unfit, [&](int at, int term, const uint4& numbers) {
+        *reinterpret_cast<uint4*>(&own_terms[term][place.line + at][place.column]) = numbers;
+      });
+    }
+  });
+  if (const int own = static_cast<int>(threadIdx.x) % kTileThreads; own < kTile) {
+    const bool has_late = sheet.defers_global && first_row + own < end_row && end_k > 0;
+    late_globals[side][own] =
+        has_late
+            ? late_global(matrix_at(operand.global, problem.shape, tile.batch), first_row + own)
+            : 1;
+  }
+
+  auto& results = *reinterpret_cast<SumTile*>(shared);
+  if (__syncthreads_or(static_cast<int>(unfit)) != 0) {
+    sum_exactly(problem, tile, first_k, end_k, *reinterpret_cast<ExactTiles*>(shared), results);
+  } else if (has_sums) {
+#pragma unroll
+    for (int at = 0; at < int{totals.size()}; ++at) {
+      const int down = warp_row() + at / 8 * 16 + at / 2 % 2 * 8 + lane_index() / 4;
+      const int column = warp_column() + at / 4 % 2 * 8 + lane_index() % 4 * 2 + at % 2;
+      results[down][column] = totals[at] * (late_globals[0][down] * late_globals[1][column]);
+    }
+  }
+  __syncthreads();
+  if (p.is_grouped && problem.bias.is_present() && end_k > 0) {
+    const int column = static_cast<int>(threadIdx.x) % kTile;
+    const float bias = matrix_at(problem.bias, problem.shape, tile.batch)
+                           .row(0)
+                           .load(std::min(tile.column + column, problem.n() - 1));
+    for (uint32_t down = threadIdx.x / kTile; down < kTile; down += kThreads / kTile)
+      results[down][column] += bias;
+    __syncthreads();
+  }
+  store_results(p, tile, blockIdx.y, results);
+}
+
+size_t shared_bytes(int terms) {
+  return std::max({terms * sizeof(Term), sizeof(ExactTiles), sizeof(SumTile)});
+}
+
+}  // namespace
+
+void prepare_product() {
+  check(cudaFuncSetAttribute(multiply, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(shared_bytes(kMostTerms))),
+        "configure a kernel");
+}
+
+void launch(const Product& product, int64_t tiles, const Queue& queue) {
+  Launch{queue.stream, queue.overlaps, dim3(static_cast<unsigned>(tiles), product.parts), kThreads,
+         shared_bytes(product.sheets[0].terms + product.sheets[1].terms)}(multiply, product);
+}
+
+}  // namespace blockscale::cuda::direct
