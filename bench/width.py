@@ -166,7 +166,9 @@ def measure(problem: Problem, device: str) -> dict[str, Any]:
     a = problem.a.make((*batch, problem.m, problem.k), device)
     b = problem.b.make((*batch, problem.n, problem.k), device).mT
     calls: dict[str, Call] = {
-        "dense": functools.partial(dense_product, a, b, problem.out, dense_type(problem.out, device)),
+        "dense": functools.partial(
+            dense_product, a, b, problem.out, dense_type(problem.out, device)
+        ),
         "ours": functools.partial(bs.matmul, a, b, out_dtype=problem.out),
     }
     with bs.record_plans() as plans:

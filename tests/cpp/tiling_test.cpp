@@ -9,7 +9,7 @@ TEST(Tiling, FitsTheKernelsAndKeepsThreadsBusy) {
   for (const Kernels& kernels : available_kernels()) {
     for (const bool is_turned : {false, true}) {
       const Tiling largest =
-          largest_tile({.kernel = &kernels.fp32, .is_turned = is_turned}, 1 << 20);
+          largest_tile({.kernel = &kernels.fp32, .is_turned = is_turned}, 16384, 1 << 20);
       for (const int threads : {1, 2, 3, 16, 64}) {
         for (const int64_t m : {1, 17, 128, 1000, 5000}) {
           const int64_t n = 4100;
@@ -27,6 +27,13 @@ TEST(Tiling, ATinyProblemIsOneTask) {
   const Tiling tiling = choose_tiling({512, 512}, 1, 40, 40, 64, 16);
   EXPECT_GE(tiling.rows, 40);
   EXPECT_GE(tiling.columns, 40);
+}
+
+TEST(Tiling, CutsKOnlyWhereTilesAreFewAndKIsLong) {
+  EXPECT_EQ(part_depth(1, 1, 4096, 14336), 14336);
+  EXPECT_EQ(part_depth(40, 64, 64, 30000), 30000);
+  EXPECT_EQ(part_depth(1, 4, 4, 4000), 4000);
+  EXPECT_EQ(part_depth(1, 64, 64, 30000), 1024);
 }
 
 TEST(Tiling, PanelsHoldWholeStripsAndFitTheCache) {

@@ -71,7 +71,7 @@ using BlockFloats = std::array<Vector, kBlock / kLanes>;
 #if HWY_TARGET == HWY_AVX3
 #include "engines/cpu/decode_avx512_inl.hpp"
 #else
-// A code's fields move into those of FP16, whose conversion also takes subnormal codes.
+// Codes go through FP16.
 template <class Format>
 class Decoder {
   static constexpr TypeInfo kInfo = Format::kInfo;
@@ -118,14 +118,7 @@ class Decoder {
                                                hn::LoadU(bytes, &kSpread.bytes[2 * first]));
       top = hn::Mul(hn::BitCast(d, spread), hn::LoadU(d, &kSpread.multipliers[first]));
     }
-    constexpr int kDown = 5 - (kInfo.bits - 1 - kInfo.mantissa_bits);
-    if constexpr (kDown == 0) return top;
-    constexpr auto kFields =
-        static_cast<int16_t>(0x8000 | (codec::sign_bit(kInfo) - 1) << (10 - kInfo.mantissa_bits));
-    const auto fields = hn::And(hn::ShiftRight<kDown>(top), hn::Set(d, kFields));
-    if constexpr (kInfo.encoding != Encoding::kNanAtTop) return fields;
-    // Only NaN's code carries into the top bit of the exponent.
-    return hn::Or(fields, hn::And(hn::Add(fields, hn::Set(d, 0x80)), hn::Set(d, 0x4000)));
+    return half_fields<Format::kType>(d, top);
   }
 
  public:

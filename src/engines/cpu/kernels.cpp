@@ -80,16 +80,40 @@ void decode_any(const PackJob& job, Word* words, int64_t pitch) {
     decode_rows<Format, kFloats>(job, words, pitch);
   });
 }
+
+void decode_across_k(const PackJob& job, Word* words, int64_t pitch) {
+  PackJob lines = job.transposed();
+  lines.packing = Packing::kFloats;
+  if (job.packing == Packing::kFloats) return decode_any(lines, words, pitch);
+  HWY_ALIGN std::array<Word, size_t{8} * kSpanLength> floats;
+  const int64_t rows = job.rows;
+  const int64_t most = std::ssize(floats) / rows / 2 * 2;
+  for (int64_t done = 0; done < job.depth; done += most) {
+    lines.first_row = job.first_k + done;
+    lines.rows = std::min(most, job.depth - done);
+    decode_any(lines, floats.data(), rows);
+    if (lines.rows % 2 != 0) std::fill_n(&floats[lines.rows * rows], rows, 0);
+    for (int64_t k = 0; k < lines.rows; k += 2) {
+      Word* HWY_RESTRICT out = words + (done + k) / 2 * pitch;
+      const Word* low = &floats[k * rows];
+      for (int64_t i = 0; i < rows; ++i)
+        out[i] = bf16_pair(float_of(low[i]), float_of(low[rows + i]));
+    }
+  }
+}
 #endif
 
 Kernels make_kernels(std::string_view name, [[maybe_unused]] bool has_vnni = false,
                      [[maybe_unused]] bool has_bf16 = false) {
-  Kernels kernels{name,     load_line, store_line,     apply_epilogue, quantize_values, dequantize,
-                  quantize, pointwise, largest_finite, pack_along_k,   pack_across_k,   transpose};
+  Kernels kernels{name,           load_line,       store_line,   prefetch_line,
+                  apply_epilogue, quantize_values, dequantize,   quantize,
+                  pointwise,      largest_finite,  pack_along_k, pack_across_k,
+                  transpose,      copy_panel};
   kernels.fp32 = float_kernel<Fp32MultiplyAdd>();
 #if HWY_TARGET != HWY_SCALAR
   kernels.has_tame_scales = has_tame_scales;
   kernels.decode = decode_any;
+  kernels.decode_across_k = decode_across_k;
 #endif
 #if BLOCKSCALE_HAS_INTEGER_DOTS
   kernels.integer = kIntegerKernel<PairedDot>;

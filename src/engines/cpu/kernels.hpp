@@ -56,11 +56,16 @@ constexpr int words_for(Packing packing, int depth) {
 struct PackJob {
   OperandMatrix operand;
   int64_t first_row;
-  int rows;
+  int64_t rows;
   int64_t first_k;
   int64_t depth;
   Packing packing;
   float smallest;  // Values below this are unfit; see checked_product().
+
+  // With rows and K in each other's place.
+  BLOCKSCALE_INLINE PackJob transposed() const {
+    return {operand.transposed(), first_k, depth, first_row, rows, packing, smallest};
+  }
 };
 
 // One operand reaches a microkernel as a strip of rows, which stays in the first cache. The other
@@ -139,11 +144,12 @@ struct Kernels {
 
   void (*load)(const Line& line, int64_t first, int count, float* values);
   void (*store)(const Line& line, int64_t first, int count, const float* values);
+  void (*prefetch)(const Line& line, int64_t first, int64_t count);
   // From a span's sums to its results, which take the first side's place.
   void (*apply_epilogue)(const MatmulProblem& problem, const Span& span,
                          const std::array<float*, 2>& sides);
-  // Takes `values` for x.
-  void (*quantize_values)(const QuantizeProblem& problem, const Span& span, const float* values);
+  // Takes `values` for x. They have aligned room for kSpanLength, and are overwritten.
+  void (*quantize_values)(const QuantizeProblem& problem, const Span& span, float* values);
 
   void (*dequantize)(const DequantizeProblem& problem, const Patch& patch);
   void (*quantize)(const QuantizeProblem& problem, const Patch& patch);
@@ -157,10 +163,14 @@ struct Kernels {
   // Both matrices need room for extents rounded up to 16.
   void (*transpose)(const Word* from, int64_t from_pitch, Word* to, int64_t to_pitch, int rows,
                     int columns);
+  // `words` rows of a panel's width.
+  void (*copy_panel)(const Word* from, int64_t pitch, Word* to, int width, int words);
   // For operands that pass can_decode(); null without vectors. The second writes words[row][k] and
   // leaves global scales out. What it and streams give holds only if the first is true.
   bool (*has_tame_scales)(const PackJob& job);
   void (*decode)(const PackJob& job, Word* words, int64_t pitch);
+  // As pack_across_k(), for those whose transposes pass.
+  void (*decode_across_k)(const PackJob& job, Word* words, int64_t pitch);
 
   Microkernel fp32;
   Microkernel bf16;

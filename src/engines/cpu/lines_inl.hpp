@@ -71,6 +71,48 @@ HWY_INLINE Aligned aligned_part(int64_t start, int64_t stride, int count, int bi
   return {begin, begin + (count - begin) / group * group};
 }
 
+// The processor converts FP16, which also holds FP8's values. Both return how many they took.
+template <DataType kType>
+HWY_INLINE int load_through_halves([[maybe_unused]] const uint8_t* bytes,
+                                   [[maybe_unused]] int count, [[maybe_unused]] float* values) {
+  int done = 0;
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  using enum DataType;
+  const hn::Rebind<int16_t, Tag> d;
+  if constexpr (kType == HALF || kType == FP8_E5M2 || kType == FP8_E4M3) {
+    for (; done + kLanes <= count; done += kLanes) {
+      hn::Vec<decltype(d)> halves;
+      if constexpr (kType == HALF) {
+        halves = hn::LoadU(d, reinterpret_cast<const int16_t*>(bytes) + done);
+      } else {
+        const auto codes = hn::LoadU(hn::Rebind<uint8_t, Tag>(), bytes + done);
+        halves = half_fields<kType>(d, hn::ShiftLeft<8>(hn::PromoteTo(d, codes)));
+      }
+      const Vector floats =
+          hn::PromoteTo(Tag(), hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), halves));
+      hn::StoreU(hn::Mul(floats, hn::Set(Tag(), power_of_two(15 - type_info(kType).bias))), Tag(),
+                 values + done);
+    }
+  }
+#endif
+  return done;
+}
+
+HWY_INLINE int store_halves([[maybe_unused]] const float* values, [[maybe_unused]] int count,
+                            [[maybe_unused]] uint8_t* bytes) {
+  int done = 0;
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  const hn::Rebind<hwy::float16_t, Tag> d;
+  for (; done + kLanes <= count; done += kLanes) {
+    const Vector floats = hn::LoadU(Tag(), values + done);
+    // NaN gets the codec's one code.
+    const Vector fixed = hn::IfThenElse(hn::IsNaN(floats), broadcast(kMagnitudeMask), floats);
+    hn::StoreU(hn::DemoteTo(d, fixed), d, reinterpret_cast<hwy::float16_t*>(bytes) + done);
+  }
+#endif
+  return done;
+}
+
 template <DataType kType>
 HWY_NOINLINE void load_run(const uint8_t* base, int64_t start, int64_t stride, int count,
                            float* HWY_RESTRICT values) {
@@ -79,7 +121,7 @@ HWY_NOINLINE void load_run(const uint8_t* base, int64_t start, int64_t stride, i
   const uint8_t* HWY_RESTRICT bytes = base + first_byte(start + begin, kInfo.bits);
   float* HWY_RESTRICT aligned = values + begin;
   if constexpr (kInfo.bits >= 8) {
-    for (int i = 0; i < end - begin; ++i)
+    for (int i = load_through_halves<kType>(bytes, end - begin, aligned); i < end - begin; ++i)
       aligned[i] = decode(kInfo, load_code(bytes, i, kInfo.bits));
   } else {
     HWY_ALIGN std::array<uint8_t, kSpanLength> codes;
@@ -122,7 +164,8 @@ HWY_NOINLINE void store_run(const Line& line, int64_t first, int count,
   } else {
     uint8_t* HWY_RESTRICT bytes = line.base + first_byte(line.offset(first), kInfo.bits);
     const auto store_each = [&](int64_t stride) BLOCKSCALE_INLINED {
-      for (int i = 0; i < count; ++i)
+      const bool converts = kType == DataType::HALF && stride == 1;
+      for (int i = converts ? store_halves(values, count, bytes) : 0; i < count; ++i)
         store_whole_code(bytes, i * stride, kInfo.bits, encode(kInfo, values[i]));
     };
     line.axis.stride == 1 ? store_each(1) : store_each(line.axis.stride);

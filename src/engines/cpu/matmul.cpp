@@ -8,68 +8,63 @@
 #include "base/parallel.hpp"
 #include "blockscale/settings.hpp"
 #include "engines/cpu/epilogue.hpp"
-#include "engines/cpu/tile_sums.hpp"
+#include "engines/cpu/panel_product.hpp"
 #include "engines/cpu/tiling.hpp"
 #include "problem/groups.hpp"
 
 namespace blockscale::cpu {
 namespace {
 
-// With a gate, the tile's columns count both sides of its results.
-void run_tile(const MatmulProblem& problem, const Kernels& kernels, const Route& route, Tile tile) {
-  const Epilogue& epilogue = problem.epilogue;
-  const int64_t first = epilogue.results(tile.first_column);
-  const int64_t count = epilogue.results(tile.columns);
-  Sums second_half{};
-  if (epilogue.pairs_halves()) {
-    tile.first_column = epilogue.sum_column(first, 1);
-    tile.columns = static_cast<int>(count);
-    second_half = sum_tile(problem, kernels, route, tile, 1);
-    tile.first_column = first;
-  }
-  const Sums sums = sum_tile(problem, kernels, route, tile, 0);
-  std::array<std::array<float, kSpanLength>, 2> by_turns;
-  for (int row = 0; row < tile.rows; ++row) {
-    for (int64_t done = 0; done < count; done += kSpanLength) {
-      const Span span{tile.batch, tile.first_row + row, first + done,
-                      std::min<int64_t>(kSpanLength, count - done)};
-      std::array<float*, 2> sides{sums.row(row) + done};
-      if (epilogue.pairs_halves()) sides[1] = second_half.row(row) + done;
-      if (epilogue.gate_step == 2) {
-        for (int64_t at = 0; at < span.count; ++at) {
-          by_turns[0][at] = sums.row(row)[2 * (done + at)];
-          by_turns[1][at] = sums.row(row)[2 * (done + at) + 1];
-        }
-        sides = {by_turns[0].data(), by_turns[1].data()};
-      }
-      finish_span(problem, kernels, span, sides);
-    }
-  }
-}
-
-// Some rows of each of `batches` matrices, and how they are multiplied.
-class Part {
+// Some rows of each of `batches` matrices, and how `depth` of their K is multiplied.
+class Band {
  public:
-  Part(const MatmulProblem& problem, const Kernels& kernels, int64_t batches, int64_t first_row,
-       int64_t rows)
+  Band(const MatmulProblem& problem, const Kernels& kernels, int64_t batches, int64_t first_row,
+       int64_t rows, int64_t depth)
       : problem_(problem),
         kernels_(kernels),
         first_row_(first_row),
         rows_(rows),
+        depth_(depth),
         route_(choose_route(problem, kernels, rows)),
-        tiling_(choose_tiling(largest_tile(route_, panel_bytes()), batches, rows, problem.n(),
-                              problem.k, get_num_threads())),
+        tiling_(choose_tiling(largest_tile(route_, depth, panel_bytes()), batches, rows,
+                              problem.n(), depth, get_num_threads())),
         across_(ceil_div(problem.n(), tiling_.columns)) {}
 
   int64_t tasks() const { return ceil_div(rows_, tiling_.rows) * across_; }
 
-  void run(int64_t batch, int64_t task) const {
+  Tile tile_of(int64_t batch, int64_t task, int64_t first_k = 0) const {
     const int64_t row = task / across_ * tiling_.rows;
     const int64_t column = task % across_ * tiling_.columns;
-    run_tile(
-        problem_, kernels_, route_,
-        {batch, first_row_ + row, static_cast<int>(std::min<int64_t>(tiling_.rows, rows_ - row)),
-         column, static_cast<int>(std::min<int64_t>(tiling_.columns, problem_.n() - column))});
+    return {batch,
+            first_row_ + row,
+            static_cast<int>(std::min<int64_t>(tiling_.rows, rows_ - row)),
+            column,
+            static_cast<int>(std::min<int64_t>(tiling_.columns, problem_.n() - column)),
+            first_k,
+            std::min(depth_, problem_.k - first_k)};
+  }
+
+  Sums sum(const Tile& tile, int buffer = 0) const {
+    return sum_tile(problem_, kernels_, route_, tile, buffer);
+  }
+
+  // With a gate, the tile's columns count both sides of its results.
+  void run(int64_t batch, int64_t task) const {
+    Tile tile = tile_of(batch, task);
+    const Epilogue& epilogue = problem_.epilogue;
+    const int64_t first = epilogue.results(tile.first_column);
+    const int64_t count = epilogue.results(tile.columns);
+    Sums second_half{};
+    if (epilogue.pairs_halves()) {
+      tile.first_column = epilogue.sum_column(first, 1);
+      tile.columns = static_cast<int>(count);
+      second_half = sum(tile, 1);
+      tile.first_column = first;
+    }
+    const Sums sums = sum(tile);
+    RowFinisher finisher(problem_, kernels_, batch);
+    for (int row = 0; row < tile.rows; ++row)
+      finisher.finish(tile.first_row + row, first, count, sums.row(row), second_half.row(row));
   }
 
  private:
@@ -77,10 +72,45 @@ class Part {
   const Kernels& kernels_;
   int64_t first_row_;
   int64_t rows_;
+  int64_t depth_;
   Route route_;
   Tiling tiling_;
   int64_t across_;
 };
+
+// Each part of K has sums of its own, which a second round of tasks adds up in order.
+void run_in_parts(const MatmulProblem& problem, const Kernels& kernels, int64_t depth) {
+  thread_local ThreadBuffer<float> buffer;
+  const int64_t parts = ceil_div(problem.k, depth);
+  const int64_t batches = problem.shape.batches();
+  const int64_t m = problem.m();
+  const int64_t n = problem.n();
+  const int64_t volume = problem.shape.volume();
+  float* const all = buffer.reserve(parts * volume);
+  const Band band(problem, kernels, parts * batches, 0, m, depth);
+  parallel_for(parts * batches * band.tasks(), [&](int64_t task) {
+    const int64_t matrix = task / band.tasks();
+    const Tile tile = band.tile_of(matrix % batches, task % band.tasks(), matrix / batches * depth);
+    const Sums sums = band.sum(tile);
+    for (int row = 0; row < tile.rows; ++row) {
+      std::copy_n(sums.row(row), tile.columns,
+                  all + (matrix * m + tile.first_row + row) * n + tile.first_column);
+    }
+  });
+  const int64_t each = ceil_div(int64_t{1} << 15, parts * n);
+  const int64_t bands = ceil_div(m, each);
+  parallel_for(batches * bands, [&](int64_t task) {
+    RowFinisher finisher(problem, kernels, task / bands);
+    const int64_t first_row = task % bands * each;
+    for (int64_t row = first_row; row < std::min(first_row + each, m); ++row) {
+      float* sums = all + (task / bands * m + row) * n;
+      for (int64_t part = 1; part < parts; ++part)
+        std::transform(sums, sums + n, sums + part * volume, sums, std::plus());
+      finisher.finish(row, 0, problem.epilogue.results(n), sums,
+                      sums + problem.epilogue.gate_distance);
+    }
+  });
+}
 
 // Each group has a route and a tiling for its own rows, and the tasks of all share the threads.
 void run_groups(const MatmulProblem& problem, const Kernels& kernels) {
@@ -92,25 +122,25 @@ void run_groups(const MatmulProblem& problem, const Kernels& kernels) {
   }
   // The longest tasks go first, so that the threads end together.
   std::ranges::stable_sort(groups, std::greater(), rows_of);
-  std::vector<Part> parts;
+  std::vector<Band> bands;
   std::vector<int64_t> first_tasks{0};
   for (const int64_t group : groups) {
     // As if all rows were in groups of this size.
     const int64_t alike = bounds.back() / rows_of(group);
-    parts.emplace_back(problem, kernels, alike, bounds[group], rows_of(group));
-    first_tasks.push_back(first_tasks.back() + parts.back().tasks());
+    bands.emplace_back(problem, kernels, alike, bounds[group], rows_of(group), problem.k);
+    first_tasks.push_back(first_tasks.back() + bands.back().tasks());
   }
   parallel_for(first_tasks.back(), [&](int64_t task) {
     const int64_t at = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
-    parts[at].run(groups[at], task - first_tasks[at]);
+    bands[at].run(groups[at], task - first_tasks[at]);
   });
   const int64_t results = problem.epilogue.results(problem.n());
+  RowFinisher finisher(problem, kernels, 0);
   for (int64_t row = bounds.back(); row < problem.m(); ++row) {
     for (int64_t first = 0; first < results; first += kSpanLength) {
-      std::array<std::array<float, kSpanLength>, 2> zeros{};
-      finish_span(problem, kernels,
-                  {0, row, first, std::min<int64_t>(kSpanLength, results - first)},
-                  {zeros[0].data(), zeros[1].data()});
+      std::array<float, size_t{2} * kSpanLength> zeros{};
+      finisher.finish(row, first, std::min<int64_t>(kSpanLength, results - first), zeros.data(),
+                      &zeros[kSpanLength]);
     }
   }
 }
@@ -123,9 +153,14 @@ void run(const MatmulProblem& problem, const Kernels& kernels) {
     return;
   }
   const int64_t batches = problem.shape.batches();
-  const Part part(problem, kernels, batches, 0, problem.m());
-  parallel_for(batches * part.tasks(),
-               [&](int64_t task) { part.run(task / part.tasks(), task % part.tasks()); });
+  if (const int64_t depth = part_depth(batches, problem.m(), problem.n(), problem.k);
+      depth < problem.k) {
+    run_in_parts(problem, kernels, depth);
+    return;
+  }
+  const Band band(problem, kernels, batches, 0, problem.m(), problem.k);
+  parallel_for(batches * band.tasks(),
+               [&](int64_t task) { band.run(task / band.tasks(), task % band.tasks()); });
 }
 
 }  // namespace blockscale::cpu

@@ -123,7 +123,7 @@ bool pack_across_k(const PackJob& job, Word* words, int64_t pitch) {
   RunWidener widener(job, job.operand.transposed());
   HWY_ALIGN Floats low;
   HWY_ALIGN Floats high;
-  const int rows = job.rows;
+  const auto rows = static_cast<int>(job.rows);
   for (int k = 0; k < job.depth; k += job.packing == Packing::kPairs ? 2 : 1) {
     Word* HWY_RESTRICT out = words + words_for(job.packing, k) * pitch;
     widener.widen(job.first_k + k, job.first_row, rows, low.data());
@@ -139,4 +139,11 @@ bool pack_across_k(const PackJob& job, Word* words, int64_t pitch) {
     for (int i = 0; i < rows; ++i) out[i] = bf16_pair(low[i], high[i]);
   }
   return widener.all_fit();
+}
+
+void copy_panel(const Word* from, int64_t pitch, Word* to, int width, int words) {
+  for (int64_t word = 0; word < words; ++word, from += pitch, to += width) {
+    store_words(load_words(from), to);
+    if (width > kLanes) store_words(load_words(from + kLanes), to + kLanes);
+  }
 }

@@ -19,11 +19,13 @@ thread_local ThreadBuffer<Word> staging;
 Side part_of(Side side, int64_t first, int64_t count, int64_t first_k, int64_t depth) {
   PackJob& job = side.job;
   job.first_row += first;
-  job.rows = static_cast<int>(std::min(count, job.rows - first));
+  job.rows = std::min(count, job.rows - first);
   job.first_k += first_k;
   job.depth = std::min(depth, job.depth - first_k);
   return side;
 }
+
+int rows_of(const Side& side) { return static_cast<int>(side.job.rows); }
 
 int words_of(const Side& side) {
   return words_for(side.job.packing, static_cast<int>(side.job.depth));
@@ -38,19 +40,26 @@ Lookahead lookahead_for(const Side& side) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(data.base) +
                           first_byte(data.row(job.first_row).offset(job.first_k), bits);
   const int64_t bytes = end_byte(job.depth - 1, bits);
-  return {first / 64 * 64, first + bytes, bytes, first_byte(data.down.stride, bits), job.rows};
+  return {first / 64 * 64, first + bytes, bytes, first_byte(data.down.stride, bits), rows_of(side)};
+}
+
+// To words[k][row].
+bool pack_across(const Kernels& kernels, const Side& side, Word* words, int64_t pitch) {
+  if (!side.is_decoded) return kernels.pack_across_k(side.job, words, pitch);
+  kernels.decode_across_k(side.job, words, pitch);
+  return true;
 }
 
 // To words[row][k].
 bool pack_rows(const Kernels& kernels, const Side& side, Word* words, int64_t pitch) {
-  if (side.is_decoded) {
+  if (side.runs_along_k) {
+    if (!side.is_decoded) return kernels.pack_along_k(side.job, words, pitch);
     kernels.decode(side.job, words, pitch);
     return true;
   }
-  if (side.runs_along_k) return kernels.pack_along_k(side.job, words, pitch);
   Word* across = staging.reserve(round_up(words_of(side), kPadding) * kRowsAcross);
-  const bool fits = kernels.pack_across_k(side.job, across, kRowsAcross);
-  kernels.transpose(across, kRowsAcross, words, pitch, words_of(side), side.job.rows);
+  const bool fits = pack_across(kernels, side, across, kRowsAcross);
+  kernels.transpose(across, kRowsAcross, words, pitch, words_of(side), rows_of(side));
   return fits;
 }
 
@@ -64,21 +73,22 @@ bool pack_panels(const Kernels& kernels, const Side& side, int width, Word* pane
     for (int row = 0; row < side.job.rows; row += width, panels += panel_size) {
       const Side part = part_of(side, row, width, 0, side.job.depth);
       fits &= pack_rows(kernels, part, along, kStripPitch);
-      kernels.transpose(along, kStripPitch, panels, width, part.job.rows, words);
+      kernels.transpose(along, kStripPitch, panels, width, rows_of(part), words);
     }
     return fits;
   }
+  // One panel needs no copy.
+  if (side.job.rows <= width) return pack_across(kernels, side, panels, width);
   constexpr int kDepth = 32;
   const int64_t pitch = round_up(side.job.rows, kPadding) + kLineWords;
   Word* across = staging.reserve(kDepth * pitch);
   for (int k = 0; k < side.job.depth; k += kDepth) {
     const Side part = part_of(side, 0, side.job.rows, k, kDepth);
-    fits &= kernels.pack_across_k(part.job, across, pitch);
+    fits &= pack_across(kernels, part, across, pitch);
     for (int row = 0; row < side.job.rows; row += width) {
       Word* out =
           panels + row / width * panel_size + int64_t{words_for(side.job.packing, k)} * width;
-      for (int64_t at = 0; at < words_of(part); ++at)
-        std::copy_n(across + at * pitch + row, width, out + at * width);
+      kernels.copy_panel(across + row, pitch, out, width, words_of(part));
     }
   }
   return fits;
@@ -88,7 +98,7 @@ bool pack_panels(const Kernels& kernels, const Side& side, int width, Word* pane
 
 bool multiply_panels(const Kernels& kernels, const Microkernel& kernel, const Side& strips,
                      const Side& panels, const Sums& sums) {
-  const int columns = panels.job.rows;
+  const int columns = rows_of(panels);
   const int64_t depth = panels.job.depth;
   const int width = columns > kernel.lanes ? 2 * kernel.lanes : kernel.lanes;
   const int64_t step = kernel.strip_depth;
@@ -131,7 +141,7 @@ bool multiply_panels(const Kernels& kernels, const Microkernel& kernel, const Si
           std::fill_n(strip + row * kStripPitch + words, padded - words, 0);
         Lookahead lookahead = lookahead_for(part_of(strips, first + height, height, k, step));
         for (int row = 0; row < part.job.rows; row += kernel.rows) {
-          kernel.multiply({std::min(kernel.rows, part.job.rows - row), columns, padded,
+          kernel.multiply({std::min(kernel.rows, rows_of(part) - row), columns, padded,
                            strip + row * kStripPitch, layer, width, panel_size,
                            sums.row(first + row), sums.pitch, k > 0},
                           lookahead);
@@ -155,7 +165,7 @@ bool multiply_streamed(const Kernels& kernels, const Microkernel& kernel, const 
     } else if (!kernels.pack_along_k(part.job, rows, pitch)) {
       return false;
     }
-    kernel.stream({part_of(decoded, 0, decoded.job.rows, k, kStreamDepth).job, part.job.rows, rows,
+    kernel.stream({part_of(decoded, 0, decoded.job.rows, k, kStreamDepth).job, rows_of(part), rows,
                    pitch, panel_buffer.reserve(kMostStreamRows * pitch), sums.first,
                    is_turned ? sums.pitch : 1, is_turned ? 1 : sums.pitch, k > 0});
   }

@@ -26,10 +26,10 @@ class ThreadBuffer {
   std::vector<Item> items_;
 };
 
-// A tile's rows of one operand, over all of K.
+// A tile's rows of one operand, over its part of K.
 struct Side {
   PackJob job;
-  bool runs_along_k;  // Always, if it is decoded.
+  bool runs_along_k;
   bool is_decoded;
 };
 

@@ -172,10 +172,8 @@ class RowQuantizer {
   BlockScales scales_;
 };
 
-void quantize_values(const QuantizeProblem& problem, const Span& span, const float* values) {
-  HWY_ALIGN Floats own{};
-  std::copy_n(values, span.count, own.begin());
-  RowQuantizer(problem, span).run(span.first, static_cast<int>(span.count), own.data());
+void quantize_values(const QuantizeProblem& problem, const Span& span, float* values) {
+  RowQuantizer(problem, span).run(span.first, static_cast<int>(span.count), values);
 }
 
 void quantize_along(const QuantizeProblem& problem, const Patch& patch) {

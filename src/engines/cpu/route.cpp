@@ -8,8 +8,19 @@
 namespace blockscale::cpu {
 namespace {
 
-// Turning a row of sums costs about as much as turning a row of b.
 constexpr int64_t kMostTurnedRows = 512;
+
+bool can_decode_across(Operand operand, Shape shape) {
+  const int rows = shape.rank - 2;
+  // Decoders leave global scales for the finished sums.
+  if (operand.global.stride[rows + 1] != 0) return false;
+  std::swap(shape.dims[rows], shape.dims[rows + 1]);
+  for (View* view : {&operand.data, &operand.scale, &operand.global}) {
+    std::swap(view->stride[rows], view->stride[rows + 1]);
+    std::swap(view->block[rows], view->block[rows + 1]);
+  }
+  return can_decode(operand, shape);
+}
 
 bool are_small_integers(const Operand& strips, const Operand& panels, const Shape& shape) {
   using enum DataType;
@@ -26,24 +37,29 @@ Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t
   const bool fits_bf16 = kernels.bf16.multiply != nullptr &&
                          significant_bits(a, problem.shape) <= kBfloat16Bits &&
                          significant_bits(b, problem.shape) <= kBfloat16Bits;
-  const auto decodes = [&](const Operand& operand, int64_t rows) {
-    return kernels.decode != nullptr && can_decode(operand, operand_shape(problem, operand, rows));
+  const auto decodes = [&](auto can, const Operand& operand, int64_t rows) {
+    return kernels.decode != nullptr && can(operand, operand_shape(problem, operand, rows));
   };
-  Route route{fits_bf16 ? &kernels.bf16 : &kernels.fp32, nullptr, decodes(a, m), decodes(b, n)};
+  const bool decodes_a = decodes(can_decode, a, m);
+  const bool decodes_b = decodes(can_decode, b, n);
+  Route route{fits_bf16 ? &kernels.bf16 : &kernels.fp32};
 
-  // Strips lie as an operand does that runs along K, and panels as one that runs across it.
+  // Strips lie as an operand does that runs along K, and panels as one that runs across it. Turning
+  // a sum costs about as much as turning an operand's value.
   const bool is_a_along = runs_along_k(a, problem.shape);
-  route.is_turned =
-      runs_along_k(b, problem.shape) && (!is_a_along || (m < n && m <= kMostTurnedRows));
+  const bool is_worth_turning =
+      m <= kMostStreamRows || std::min(m, is_a_along ? m : n) <= problem.k;
+  route.is_turned = runs_along_k(b, problem.shape) && is_worth_turning &&
+                    (!is_a_along || (m < n && m <= kMostTurnedRows));
   const auto streams = [&](const Microkernel& kernel, bool is_turned) {
-    return (is_turned ? route.decodes_b : route.decodes_a) && kernel.stream != nullptr &&
+    return (is_turned ? decodes_b : decodes_a) && kernel.stream != nullptr &&
            (is_turned ? m : n) <= kernel.stream_rows;
   };
   const Microkernel& integer = kernels.integer;
   for (const bool is_turned : {route.is_turned, !route.is_turned}) {
     const bool is_other_way_faster =
         is_turned != route.is_turned && streams(*route.kernel, route.is_turned);
-    if (route.decodes_a && route.decodes_b && !is_other_way_faster &&
+    if (decodes_a && decodes_b && !is_other_way_faster &&
         are_small_integers(is_turned ? b : a, is_turned ? a : b, problem.shape) &&
         (integer.multiply != nullptr || streams(integer, is_turned))) {
       route.second_kernel = std::exchange(route.kernel, &integer);
@@ -52,6 +68,13 @@ Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t
     }
   }
   route.streams = streams(*route.kernel, route.is_turned);
+  const auto decoding_of = [&](bool is_along, const Operand& operand, int64_t rows) {
+    if (is_along) return Decoding::kAlongK;
+    return !route.streams && decodes(can_decode_across, operand, rows) ? Decoding::kAcrossK
+                                                                       : Decoding::kNone;
+  };
+  route.a = decoding_of(decodes_a, a, m);
+  route.b = decoding_of(decodes_b, b, n);
   return route;
 }
 

@@ -7,12 +7,15 @@
 
 namespace blockscale::cpu {
 
+// Which way an operand's vector decoder runs, if it has one.
+enum class Decoding : uint8_t { kNone, kAlongK, kAcrossK };
+
 struct Route {
   const Microkernel* kernel = nullptr;
   // For tiles whose values the first cannot hold, ahead of the slow ways that hold any.
   const Microkernel* second_kernel = nullptr;
-  bool decodes_a = false;
-  bool decodes_b = false;
+  Decoding a = Decoding::kNone;
+  Decoding b = Decoding::kNone;
   // Whether the strips are rows of b, and the panels hold a. The sums then come out transposed.
   bool is_turned = false;
   bool streams = false;  // The strips' operand is decoded in registers.

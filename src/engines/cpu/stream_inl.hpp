@@ -114,8 +114,12 @@ struct FloatStep {
   }
 
   static HWY_INLINE Vector add(const Decoded& values, const Word* packed, Vector sum) {
-    BLOCKSCALE_UNROLL for (size_t at = 0; at < values.size(); ++at) sum =
-        MultiplyAdd::apply(values[at], load_words(packed + at * kLanes), sum);
+    BLOCKSCALE_UNROLL for (size_t at = 0; at < values.size(); ++at) {
+      const Vector other = load_words(packed + at * kLanes);
+      // With 16 registers, the compiler must be free to leave it in memory.
+      sum = kRegisters == 16 ? hn::MulAdd(values[at], other, sum)
+                             : MultiplyAdd::apply(values[at], other, sum);
+    }
     return sum;
   }
 

@@ -29,9 +29,9 @@ class TileSummer {
         route_(route),
         tile_(tile),
         sums_(sums),
-        a_(side_of(problem.a, tile.first_row, tile.rows, route.decodes_a,
+        a_(side_of(problem.a, tile.first_row, tile.rows, route.a,
                    route.streams && !route.is_turned)),
-        b_(side_of(problem.b, tile.first_column, tile.columns, route.decodes_b,
+        b_(side_of(problem.b, tile.first_column, tile.columns, route.b,
                    route.streams && route.is_turned)) {}
 
   void run() {
@@ -58,12 +58,15 @@ class TileSummer {
 
  private:
   // A stream's scales are checked after it, which has brought them into the cache.
-  Side side_of(const Operand& operand, int64_t first_row, int rows, bool decodes,
+  Side side_of(const Operand& operand, int64_t first_row, int rows, Decoding decoding,
                bool is_streamed) const {
-    const PackJob job{matrix_at(operand, problem_.shape, tile_.batch), first_row, rows, 0,
-                      problem_.k};
-    return {job, decodes || runs_along_k(operand, problem_.shape),
-            decodes && (is_streamed || kernels_.has_tame_scales(job))};
+    const PackJob job{matrix_at(operand, problem_.shape, tile_.batch), first_row, rows,
+                      tile_.first_k, tile_.depth};
+    if (decoding == Decoding::kAlongK)
+      return {job, true, is_streamed || kernels_.has_tame_scales(job)};
+    if (decoding == Decoding::kAcrossK && first_row % kBlock == 0 && rows % kBlock == 0)
+      return {job, false, kernels_.has_tame_scales(job.transposed())};
+    return {job, runs_along_k(operand, problem_.shape), false};
   }
 
   static bool has_global(const Side& side) {
@@ -149,8 +152,9 @@ class TileSummer {
     std::vector<double> sums(tile_.rows * width);
     std::vector<double> b(kDepth * width);
     std::array<double, kDepth> a;
-    for (int64_t k = 0; k < problem_.k; k += kDepth) {
-      const auto depth = static_cast<int>(std::min<int64_t>(kDepth, problem_.k - k));
+    const int64_t end_k = tile_.first_k + tile_.depth;
+    for (int64_t k = tile_.first_k; k < end_k; k += kDepth) {
+      const auto depth = static_cast<int>(std::min<int64_t>(kDepth, end_k - k));
       for (int column = 0; column < width; ++column)
         load_real(b_, column, k, depth, &b[column], width);
       for (int row = 0; row < tile_.rows; ++row) {

@@ -11,6 +11,8 @@ struct Tile {
   int rows;
   int64_t first_column;
   int columns;
+  int64_t first_k;
+  int64_t depth;
 };
 
 struct Sums {

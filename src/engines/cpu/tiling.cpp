@@ -13,6 +13,11 @@ constexpr int kMostStreamedRows = 512;
 // Below this many multiply-adds a task is not worth a thread.
 constexpr double kSmallestTask = 1 << 20;
 
+// Packing a value costs about as much as 8 multiply-adds.
+double work_of(int64_t rows, int64_t columns, int64_t k) {
+  return static_cast<double>(rows * columns + 8 * (rows + columns)) * static_cast<double>(k);
+}
+
 int64_t strip_row_bytes(const Microkernel& kernel) {
   return int64_t{sizeof(Word)} * words_for(kernel.panel_packing, kernel.strip_depth);
 }
@@ -24,14 +29,27 @@ int64_t panel_bytes() {
   return std::clamp<int64_t>(cache / 2, 256 << 10, 512 << 10);
 }
 
-Tiling largest_tile(const Route& route, int64_t panel_bytes) {
+Tiling largest_tile(const Route& route, int64_t k, int64_t panel_bytes) {
   const auto panel_rows = static_cast<int>(std::clamp<int64_t>(
       2 * panel_bytes / strip_row_bytes(*route.kernel) / kColumnStep * kColumnStep, kColumnStep,
       kSpanLength));
-  const auto strip_rows =
-      static_cast<int>(std::min(route.kernel->most_sums / panel_rows / kColumnStep * kColumnStep,
-                                route.streams ? kMostStreamedRows : kMostStripRows));
+  // With a short K, packing costs less than sums that leave the second cache.
+  const auto most_sums = static_cast<int>(
+      std::min<int64_t>(route.kernel->most_sums, std::max<int64_t>(k, kColumnStep) * 1024));
+  const int strip_rows = std::min(most_sums / panel_rows / kColumnStep * kColumnStep,
+                                  route.streams ? kMostStreamedRows : kMostStripRows);
   return route.is_turned ? Tiling{panel_rows, strip_rows} : Tiling{strip_rows, panel_rows};
+}
+
+int64_t part_depth(int64_t batches, int64_t m, int64_t n, int64_t k) {
+  constexpr int64_t kEnoughTasks = 32;
+  constexpr int64_t kSide = 128;
+  constexpr int64_t kStep = 512;
+  const int64_t tiles = batches * ceil_div(m, kSide) * ceil_div(n, kSide);
+  const double worthwhile = work_of(std::min(m, kSide), std::min(n, kSide), k) / kSmallestTask;
+  const auto parts = static_cast<int64_t>(
+      std::clamp(worthwhile, 1., static_cast<double>(ceil_div(kEnoughTasks, tiles))));
+  return std::min(k, round_up(ceil_div(k, parts), kStep));
 }
 
 Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int64_t k,
@@ -47,11 +65,8 @@ Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int6
                static_cast<double>(rows() * columns()) <=
            1.1 * static_cast<double>(batches * m * round_up(n, kColumnStep));
   };
-  // Few rows still pay for reading b, as if there were about 4 more.
-  const auto work = [&] {
-    return static_cast<double>((rows() + 4) * columns()) * static_cast<double>(k);
-  };
-  while (!is_balanced() && work() > 2 * kSmallestTask && std::max(rows(), columns()) > kColumnStep)
+  while (!is_balanced() && work_of(rows(), columns(), k) > 2 * kSmallestTask &&
+         std::max(rows(), columns()) > kColumnStep)
     ++(rows() > columns() ? down : across);
   return {static_cast<int>(rows()), static_cast<int>(columns())};
 }

@@ -22,10 +22,27 @@ HWY_INLINE void prefetch(const void* near, int64_t ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(near) + ahead));
 }
 
+#if HWY_TARGET != HWY_SCALAR
+// Moves the fields of codes at the top of 16 bits into those of FP16, whose conversion also takes
+// subnormal codes. The bias stays FP16's.
+template <DataType kType, class D>
+HWY_INLINE hn::Vec<D> half_fields(D d, hn::Vec<D> top) {
+  constexpr TypeInfo kInfo = type_info(kType);
+  constexpr int kDown = 5 - (kInfo.bits - 1 - kInfo.mantissa_bits);
+  if constexpr (kDown == 0) return top;
+  constexpr auto kFields =
+      static_cast<int16_t>(0x8000 | (codec::sign_bit(kInfo) - 1) << (10 - kInfo.mantissa_bits));
+  const auto fields = hn::And(hn::ShiftRight<kDown>(top), hn::Set(d, kFields));
+  if constexpr (kInfo.encoding != Encoding::kNanAtTop) return fields;
+  // Only NaN's code carries into the top bit of the exponent.
+  return hn::Or(fields, hn::And(hn::Add(fields, hn::Set(d, 0x80)), hn::Set(d, 0x4000)));
+}
+#endif
+
 struct Fp32MultiplyAdd {
   static constexpr Packing kPacking = Packing::kFloats;
   static HWY_INLINE Vector apply(Vector a, Vector b, Vector sum) {
-#if HWY_TARGET == HWY_AVX3
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
     // With the intrinsic, GCC 12 may keep an operand in memory though registers are free.
     asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
     return sum;
