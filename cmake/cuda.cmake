@@ -18,9 +18,9 @@ if(NOT CMAKE_CUDA_COMPILER OR NOT CUDAToolkit_FOUND)
   return()
 endif()
 
-# Machine code for Ampere, Ada and Hopper, and PTX for later chips.
+# Machine code for Ampere, which Ada runs too, and for Hopper; PTX for later chips.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90-real)
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
 endif()
 enable_language(CUDA)
 # CMake learnt this flag in 3.25.2; Debian 12 has 3.25.1.

@@ -12,7 +12,7 @@
 
 namespace blockscale::plugin {
 
-struct Session {
+struct Session {  // NOLINT(misc-use-internal-linkage): exported functions take it.
   std::atomic<void*> stream = nullptr;
 
   Handle handle() const { return Handle::for_hip_stream(stream); }

@@ -13,11 +13,11 @@ add_library(blockscale_objects OBJECT
   engines/cpu/route.cpp
   engines/cpu/tile_sums.cpp
   engines/cpu/tiling.cpp
-  engines/cuda/direct/tiling.cpp
   engines/cuda/fold/schedule.cpp
   engines/cuda/fused/tiling.cpp
   engines/cuda/kernels/sheet.cpp
   engines/cuda/route_choice.cpp
+  engines/cuda/tiled/split.cpp
   engines/engines.cpp
   engines/gpu_runtime.cpp
   engines/hip/hip_runtime.cpp
@@ -86,8 +86,6 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/convert/quantize.cu
     engines/cuda/convert/route.cpp
     engines/cuda/cuda_engine.cpp
-    engines/cuda/direct/product.cu
-    engines/cuda/direct/route.cpp
     engines/cuda/driver.cpp
     engines/cuda/fold/route.cpp
     engines/cuda/fused/finish.cu
@@ -101,6 +99,10 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/separate_epilogue.cpp
     engines/cuda/staged_output.cpp
     engines/cuda/tensor_map.cpp
+    engines/cuda/tiled/direct_product.cu
+    engines/cuda/tiled/direct_route.cpp
+    engines/cuda/tiled/widened_route.cpp
+    engines/cuda/widened_operands.cpp
     engines/cuda/widened_route.cpp
     engines/lt/cublaslt.cpp)
   # These use instructions that only Hopper has.
@@ -111,7 +113,8 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/fold/repack.cu
     engines/cuda/fused/hopper_product.cu
     engines/cuda/fused/hopper_thin_product.cu
-    engines/cuda/fused/single_product.cu)
+    engines/cuda/fused/single_product.cu
+    engines/cuda/tiled/widened_product.cu)
   set_target_properties(blockscale_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(blockscale_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include .)
   target_compile_options(blockscale_hopper PRIVATE ${cuda_options})

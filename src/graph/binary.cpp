@@ -37,6 +37,7 @@ int8_t wire_type(DataType type, const std::string& owner) {
 
 template <class Value>
 flatbuffers::Optional<Value> to_wire(const std::optional<Value>& value) {
+  // NOLINTNEXTLINE(bugprone-optional-value-conversion): FlatBuffers may have a type of its own.
   return value ? flatbuffers::Optional<Value>(*value) : flatbuffers::nullopt;
 }
 
@@ -128,6 +129,7 @@ constexpr wire::Attributes tag_of(flatbuffers::Offset<Table>) {
 
 template <class Value>
 std::optional<Value> from_wire(const flatbuffers::Optional<Value>& value) {
+  // NOLINTNEXTLINE(bugprone-optional-value-conversion): as in to_wire().
   return value.has_value() ? std::optional(*value) : std::nullopt;
 }
 

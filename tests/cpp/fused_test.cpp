@@ -133,7 +133,7 @@ TEST(RouteChoice, FollowsTheBatchSizeAndTheDevice) {
   EXPECT_EQ(first(problem_of(FP8_E4M3, FP4_E2M1, 1, 8192, 8192)), kFused);
   EXPECT_EQ(first(problem_of(FP4_E2M1, BFLOAT16, 8192, 4, 8192)), kFusedSwapped);
   EXPECT_EQ(first(problem_of(BFLOAT16, BFLOAT16, 4, 8192, 8192)), kWidened);
-  EXPECT_EQ(first(problem_of(FLOAT, FP8_E4M3, 4, 64, 64)), kDirect);
+  EXPECT_EQ(first(problem_of(FLOAT, FLOAT, 4, 64, 64)), kDirect);
   MatmulProblem large = problem_of(FP8_E4M3, FP8_E4M3, 8192, 8192, 8192);
   EXPECT_EQ(first(large), kFold);
   EXPECT_EQ(first(large, kA100), kWidened);

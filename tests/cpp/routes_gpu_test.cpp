@@ -25,6 +25,7 @@ struct Case {
   bool is_prepared = false;
   bool along_k = true;
   std::vector<int32_t> group_ends;
+  bool has_least_scale = false;
 };
 
 std::ostream& operator<<(std::ostream& out, const Case& test) { return out << test.name; }
@@ -46,6 +47,7 @@ struct RandomRows {
     std::vector<uint8_t> bytes(rows * k / 32);
     for (uint8_t& byte : bytes)
       byte = is_plain ? 127 : 120 - test.spread / 2 + random() % test.spread;
+    if (!is_plain && test.has_least_scale) bytes[0] = 0;
     for (int64_t at = 0; at < rows * k; ++at) {
       const uint32_t code = encode(info, normal(random));
       store_code(codes.data(), test.along_k ? at : at % k * rows + at / k, info.bits, code);
@@ -147,6 +149,7 @@ class Routes : public testing::TestWithParam<Case> {
 
 using FoldOnGpu = Routes;
 using FusedOnGpu = Routes;
+using AnyLayoutOnGpu = Routes;
 
 TEST_P(FoldOnGpu, MeetsTheElementBound) {
   const Case& test = GetParam();
@@ -162,6 +165,13 @@ TEST_P(FusedOnGpu, MeetsTheElementBound) {
   for (const char* route : {"fused", "fused_portable"}) {
     check(route, static_cast<double>(GetParam().mnk[2]) * 0x1p-23);
     EXPECT_TRUE(step.starts_with("matmul: fused decode")) << step;
+  }
+}
+
+TEST_P(AnyLayoutOnGpu, MeetsTheElementBound) {
+  for (const char* route : {"direct", "tiled", "widened"}) {
+    check(route, static_cast<double>(GetParam().mnk[2]) * 0x1p-23);
+    EXPECT_TRUE(route != std::string_view("direct") || step == "matmul: direct, mma.sync") << step;
   }
 }
 
@@ -194,6 +204,17 @@ INSTANTIATE_TEST_SUITE_P(
         Case{"small_groups", BFLOAT16, FP4_E2M1, {30, 270, 288}, 3, false, true, {0, 3, 3, 25}},
         Case{"large_groups", FP8_E4M3, FP8_E4M3, {700, 130, 544}, 3, false, true, {290, 291, 700}},
         Case{"bad_offsets", BFLOAT16, FP4_E2M1, {90, 70, 96}, 3, false, true, {50, -7, 1 << 30}}),
+    name_of);
+
+INSTANTIATE_TEST_SUITE_P(
+    Cases, AnyLayoutOnGpu,
+    testing::Values(
+        Case{"in_place", BFLOAT16, FP4_E2M1, {200, 136, 64}},
+        Case{"cluster_odd", HALF, FP6_E2M3, {131, 67, 1056}},
+        Case{"many_parts", FP8_E5M2, MXINT8, {5, 3, 20000}},
+        Case{"transposed", BFLOAT16, FP8_E4M3, {72, 140, 544}, 3, false, false},
+        Case{"unfit_rows", BFLOAT16, FP8_E4M3, {70, 130, 160}, 3, false, true, {}, true},
+        Case{"groups", BFLOAT16, FP8_E4M3, {150, 72, 96}, 3, false, true, {0, 70, 140}}),
     name_of);
 
 }  // namespace

@@ -47,7 +47,7 @@ std::array<Operand, 2> operands_of(const Object& descriptor, const Object& a, co
                                    const uint8_t* b_elements = nullptr) {
   return {operand_of(a, descriptor.get(0) == kTransposed, a_elements, descriptor.pointer(5)),
           operand_of(b, descriptor.get(1) != kTransposed, b_elements, descriptor.pointer(6))};
-}
+}  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): it loses track of std::function.
 
 int check_product(const Object& descriptor, const Object& a, const Object& b, const Object& c,
                   const Object& d) {

@@ -23,7 +23,8 @@ CPU_FLAGS = {
     "portable": "",
 }
 # The tests' problems are small, so the routes for large ones are asked for by name.
-CUDA_TARGETS = ["cuda", "cuda-fold", "cuda-fused", "cuda-direct", "cuda-widened", "reference-cuda"]
+CUDA_ROUTES = [f"cuda-{name}" for name in ("fold", "fused", "direct", "tiled", "widened")]
+CUDA_TARGETS = ["cuda", *CUDA_ROUTES, "reference-cuda"]
 TARGETS = ["reference", *(f"cpu-{isa}" for isa in CPU_FLAGS), *CUDA_TARGETS]
 
 
@@ -102,9 +103,7 @@ def tuned(request, monkeypatch):
     yield from make_target(request.param, monkeypatch)
 
 
-@pytest.fixture(
-    params=["cpu", "cuda-fold", "cuda-fused", "cuda-fused_portable", "cuda-direct", "cuda-widened"]
-)
+@pytest.fixture(params=["cpu", *CUDA_ROUTES, "cuda-fused_portable"])
 def route(request, monkeypatch):
     """The default engine of each device, with each of the GPU's matmul routes tried first."""
     yield from make_target(request.param, monkeypatch)

@@ -33,6 +33,11 @@ def assert_close(result, exact):
     np.testing.assert_allclose(oracle.real(result), exact, rtol=2**-7, atol=0.1)
 
 
+def is_general(step):
+    """Whether it is a GPU route for any layout, which leaves the epilogue to another kernel."""
+    return "widen" in step or "direct" in step
+
+
 def run(target, x, w, activation, rng, dtype=BF16, **options):
     """With every stage, and a result that overwrites the residual."""
     sums = -0.7 * oracle.real(x) @ oracle.real(w).T
@@ -54,7 +59,7 @@ def run(target, x, w, activation, rng, dtype=BF16, **options):
 @pytest.mark.parametrize("m", [3, 50, 300])
 def test_each_activation_is_part_of_the_matmul(route, activation, m, rng):
     step = run(route, *operands(route, rng, m, 528, 416), activation, rng)
-    assert ("then the epilogue" in step) == ("cuBLASLt" in step or "direct" in step)
+    assert ("then the epilogue" in step) == is_general(step)
 
 
 @pytest.mark.parametrize(
@@ -182,8 +187,9 @@ def test_a_quantized_result(route, form, activation, shape, rng):
     for have, want in ((out.data, wanted.data), (out.scales, wanted.scales)):
         np.testing.assert_array_equal(oracle.to_numpy(have), oracle.to_numpy(want))
     steps = plans[0].steps
-    if "direct" not in steps[0]:  # That route quantizes unless it cuts K.
-        assert (len(steps) == 1) == (form != "nvfp4" and "cuBLASLt" not in steps[0])
+    assert (len(steps) == 1) == (
+        form != "nvfp4" and "cuBLASLt" not in steps[0] and "then" not in steps[0]
+    )
 
 
 def assert_quantizes_its_own_results(multiply, form):
@@ -265,7 +271,7 @@ def test_two_layers_with_quantized_values_between_them(route, rng):
     exact = oracle.real(bs.quantize(between, "mxfp8")) @ oracle.real(down).T
     oracle.assert_rms_bound(buffers[result], exact)
     assert sum(step.startswith("matmul") for step in plan.steps) == 2
-    assert len(plan.steps) == 2 or "cuBLASLt" in plan.steps[0] or "direct" in plan.steps[0]
+    assert len(plan.steps) == 2 or is_general(plan.steps[0])
 
 
 def run_graph(target, build, inputs, rng):

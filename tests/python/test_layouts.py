@@ -11,7 +11,7 @@ from conftest import make_target
 BF16 = ml_dtypes.bfloat16
 
 
-@pytest.fixture(params=["cpu", "cuda-direct", "cuda-widened"])
+@pytest.fixture(params=["cpu", "cuda-direct", "cuda-tiled", "cuda-widened"])
 def general(request, monkeypatch):
     yield from make_target(request.param, monkeypatch)
 
@@ -48,3 +48,48 @@ def test_squares_with_float_scales_and_odd_results(general, dtype, rng):
     scales = rng.uniform(0.5, 2, (2, 3, 2)).astype(np.float32)
     w = bs.Tensor(general.put(codes), general.put(scales), "mxfp8", block=(128, 128))
     check(general, general.put(rng.standard_normal((2, 67, 301)).astype(BF16)), w, dtype)
+
+
+def squares(target, rng, shape, exponents, order):
+    """FP8 in 128 x 128 blocks, whose FP32 scales follow `exponents` down the rows."""
+    codes = rng.standard_normal(shape).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    counts = [-(-extent // 128) for extent in shape]
+    scales = rng.uniform(-2, 2, counts) * np.exp2(np.resize(exponents, (counts[0], 1)))
+    scales[-1, 0] = 0
+    scales = target.put(scales.astype(np.float32))
+    return bs.Tensor(target.put(codes.copy(order)), scales, "mxfp8", block=(128, 128))
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("exponents", [[0, 3, -5], [0, 110, -110], [-130, 0]])
+@pytest.mark.parametrize(("m", "n", "k"), [(130, 264, 700), (40, 136, 5000), (2100, 2200, 384)])
+def test_squares_on_both_sides(general, m, n, k, exponents, orders, rng):
+    a = squares(general, rng, (k, m), exponents, orders[0]).T
+    check(
+        general, a, squares(general, rng, (k, n), np.minimum(-np.array(exponents), 120), orders[1])
+    )
+
+
+def test_squares_beside_an_operand_with_no_contiguous_axis(general, rng):
+    x = general.put(rng.standard_normal((70, 600)).astype(BF16))[:, ::2]
+    check(general, x, squares(general, rng, (300, 140), [0, 2], "C"))
+
+
+@pytest.mark.parametrize("form", oracle.FORMATS)
+@pytest.mark.parametrize(("m", "n", "k"), [(32, 32, 2049), (224, 608, 77), (2, 96, 1500)])
+def test_blocks_across_k_on_both_sides(target, form, m, n, k, rng):
+    a = target.quantize(rng.standard_normal((k, max(m, 32)), np.float32), form).T
+    b = target.quantize(rng.standard_normal((k, n), np.float32), form)
+    check(target, a if m >= 32 else target.put(rng.standard_normal((m, k)).astype(BF16)), b)
+
+
+@pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
+def test_parts_of_k_meet_before_the_epilogue(general, activation, rng):
+    """Sums of small integers are exact, so a quantized result has the bytes of the FP32 one."""
+    a = general.quantize(rng.integers(-1, 2, (3, 45, 6176)).astype("f") / 32, "mxfp8")
+    b = general.quantize(rng.integers(-1, 2, (3, 192, 6176)).astype("f"), "mxfp4").mT
+    sums = general.matmul(a, b, activation=activation)
+    exact = oracle.ACTIVATIONS[activation](oracle.real(a) @ oracle.real(b))
+    np.testing.assert_allclose(oracle.real(sums), exact, rtol=1e-4, atol=1e-5)
+    quantized = general.matmul(a, b, activation=activation, out_dtype="mxfp4")
+    np.testing.assert_array_equal(oracle.real(quantized), oracle.real(bs.quantize(sums, "mxfp4")))

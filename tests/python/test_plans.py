@@ -156,10 +156,9 @@ def test_the_gpu_works_without_cublaslt(gpu):
     """
     missing = {"BLOCKSCALE_CUBLASLT": "no-such-library.so", "BLOCKSCALE_CUDA_ROUTE": "widened"}
     assert run_python(code, **missing).startswith("32.0 matmul: direct")
-    output = run_python(
-        code.replace("x, w)", "x[:, ::2], w[:, :32])").replace("8, 32", "8, 64"), **missing
-    )
-    assert output.startswith("32.0 matmul: general (cuBLASLt did not load")
+    stepped = code.replace("x, w)", "x[:, ::2], w[:, :32])").replace("8, 32", "8, 64")
+    output = run_python(stepped, **missing)
+    assert output.startswith("32.0 matmul: ") and "cuBLASLt" not in output
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 32), (33, 33, 96), (512, 512, 4096)])

@@ -6,13 +6,13 @@
 
 #include "base/failure.hpp"
 #include "engines/cuda/convert/route.hpp"
-#include "engines/cuda/direct/route.hpp"
 #include "engines/cuda/fold/route.hpp"
 #include "engines/cuda/fused/launchers.hpp"
 #include "engines/cuda/fused/route.hpp"
 #include "engines/cuda/route_choice.hpp"
 #include "engines/cuda/separate_epilogue.hpp"
 #include "engines/cuda/staged_output.hpp"
+#include "engines/cuda/tiled/routes.hpp"
 #include "engines/cuda/widened_route.hpp"
 
 namespace blockscale::cuda {
@@ -57,7 +57,8 @@ constexpr std::string_view kPortable = "fused_portable";
 
 // The route that BLOCKSCALE_CUDA_ROUTE wants tried first, if any.
 std::string_view route_setting() {
-  const std::vector<std::string_view> names{"fold", "fused", kPortable, "direct", "widened"};
+  const std::vector<std::string_view> names{"fold",   "fused", kPortable,
+                                            "direct", "tiled", "widened"};
   const char* setting = std::getenv("BLOCKSCALE_CUDA_ROUTE");
   if (setting == nullptr || *setting == '\0') return "";
   const auto found = std::ranges::find(names, setting);
@@ -68,6 +69,7 @@ std::string_view route_setting() {
 
 std::string_view name_of(RouteKind route) {
   if (route == RouteKind::kDirect) return "direct";
+  if (route == RouteKind::kTiled) return "tiled";
   return route == RouteKind::kFold ? "fold" : (route == RouteKind::kWidened ? "widened" : "fused");
 }
 
@@ -82,7 +84,9 @@ Answer plan_route(RouteKind route, const MatmulProblem& problem, const DeviceInf
       if (problem.epilogue.is_gated()) return Declined{"a gate pairs columns, not rows"};
       return fused::plan(with_operands_swapped(problem), device, uses_wgmma);
     case RouteKind::kDirect:
-      return direct::plan(problem, device);
+      return tiled::plan_direct(problem, device);
+    case RouteKind::kTiled:
+      return tiled::plan_widened(problem, device);
     default:
       return plan_widened(problem, device);
   }

@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
-#include "engines/cuda/direct/tiling.hpp"
 #include "engines/cuda/fold/schedule.hpp"
 #include "engines/cuda/fused/tiling.hpp"
 #include "engines/cuda/kernel_needs.hpp"
-#include "engines/cuda/kernels/sheet.hpp"
-#include "engines/cuda/kernels/tiles.hpp"
+#include "engines/cuda/tiled/split.hpp"
 #include "problem/widening.hpp"
 
 namespace blockscale::cuda {
@@ -74,40 +72,69 @@ double finish_time(const MatmulProblem& problem) {
   return 2.6 + 2e-6 * static_cast<double>(problem.shape.volume());
 }
 
-double widened_time(const MatmulProblem& problem) {
-  double widened_bytes = 0;
-  double bytes = 0;
-  int products = 1;
-  for (const auto& [operand, rows] :
-       {std::pair(&problem.a, problem.m()), std::pair(&problem.b, problem.n())}) {
-    const Sheet sheet = sheet_of(*operand, operand_shape(problem, *operand, rows));
-    const double elements = elements_of(problem, *operand, rows);
-    products *= sheet.terms;
-    bytes += 2 * elements;
-    if (sheet.terms > 1 || operand->scale.is_present() || !sheet.is_packed)
-      widened_bytes += elements * (bit_width(sheet.type) / 8.0 + 2 * sheet.terms);
-  }
-  const auto results = static_cast<double>(problem.shape.volume());
-  const DataType type = problem.c.type;
-  const bool writes_c =
-      (type == DataType::FLOAT || (type == DataType::BFLOAT16 && products == 1)) &&
-      !problem.a.global.is_present() && !problem.b.global.is_present() && problem.n() % kChunk == 0;
-  const double product = std::max(bytes / kReadBytes, 2 * results * static_cast<double>(problem.k) /
-                                                          kBfloat16Operations) +
-                         results * (writes_c ? bit_width(type) / 8 : 4) / kCopyBytes + 2.4;
-  return 4 + widened_bytes / kCopyBytes + std::min(products, 6) * product +
-         (writes_c ? 0 : finish_time(problem));
-}
-
 // The other routes run it on their sums, before they store them.
 double separate_epilogue_time(const MatmulProblem& problem) {
   return problem.epilogue.is_present ? 1 + finish_time(problem) : 0;
 }
 
+double separate_quantize_time(const MatmulProblem& problem) {
+  return problem.c_target.is_present() ? 2.1 + 1.2e-6 * static_cast<double>(problem.shape.volume())
+                                       : 0;
+}
+
+// The kernel that writes the operands' terms.
+double widen_time(const MatmulProblem& problem, const std::array<Sheet, 2>& sheets) {
+  double bytes = 0;
+  for (const auto& [operand, sheet] :
+       {std::pair(&problem.a, sheets.data()), std::pair(&problem.b, &sheets[1])}) {
+    const Shape shape = operand_shape(problem, *operand, sheet->rows);
+    if (sheet->type != DataType::BFLOAT16 || !can_stay_in_place(*operand, shape))
+      bytes +=
+          static_cast<double>(shape.volume()) * (bit_width(sheet->type) / 8.0 + 2 * sheet->terms);
+  }
+  return bytes > 0 ? 3.4 + 4.4e-7 * bytes : 0;
+}
+
+double widened_time(const MatmulProblem& problem) {
+  const std::array sheets{sheet_of(problem.a, operand_shape(problem, problem.a, problem.m())),
+                          sheet_of(problem.b, operand_shape(problem, problem.b, problem.n()))};
+  const bool is_half = sheets[0].type == DataType::HALF && sheets[1].type == DataType::HALF;
+  const auto products =
+      static_cast<double>(is_half ? 1 : term_pairs(sheets[0].terms, sheets[1].terms).size());
+  const double bytes = 2 * (elements_of(problem, problem.a, problem.m()) +
+                            elements_of(problem, problem.b, problem.n()));
+  const auto results = static_cast<double>(problem.shape.volume());
+  const auto k = static_cast<double>(problem.k);
+  const DataType type = problem.c.type;
+  const bool writes_c =
+      (type == DataType::FLOAT ||
+       (type == (is_half ? DataType::HALF : DataType::BFLOAT16) && products == 1)) &&
+      !problem.epilogue.is_present && !problem.a.global.is_present() &&
+      !problem.b.global.is_present() && problem.n() % kChunk == 0 &&
+      (sheets[0].along_k || problem.m() % kChunk == 0);
+  const double product = std::max(bytes / kReadBytes, 2 * results * k / kBfloat16Operations) +
+                         4.9e-7 * results * (writes_c ? bit_width(type) / 8 : 4) + 2.3 +
+                         1.3e-3 * std::min(k, 2048.);
+  const double finish =
+      problem.epilogue.is_present ? separate_epilogue_time(problem) : finish_time(problem);
+  return (is_half ? 0 : widen_time(problem, sheets)) + products * product +
+         (writes_c ? 0 : finish) + separate_quantize_time(problem);
+}
+
+// What the two tile kernels leave to others.
+double time_after_tiles(const MatmulProblem& problem) {
+  return problem.epilogue.is_present
+             ? separate_epilogue_time(problem) + separate_quantize_time(problem)
+             : 0;
+}
+
 double direct_time(const MatmulProblem& problem, const DeviceInfo& device) {
-  const direct::Tiling tiling = direct::choose_tiling(problem, device);
-  const bool quantizes_later = tiling.parts > 1 && problem.c_target.codes.is_present();
-  return tiling.microseconds + separate_epilogue_time(problem) + (quantizes_later ? 2 : 0);
+  return tiled::split_direct(problem, device).microseconds + time_after_tiles(problem);
+}
+
+double tiled_time(const MatmulProblem& problem, const DeviceInfo& device) {
+  return 0.8 + widen_time(problem, tiled::sheets_of(problem)) +
+         tiled::split_widened(problem, device).microseconds + time_after_tiles(problem);
 }
 
 }  // namespace
@@ -125,13 +152,16 @@ std::vector<RouteEstimate> rank_routes(const MatmulProblem& problem, const Devic
     routes.push_back({kFold, fold_time(problem, device)});
   for (const auto& [kind, view] :
        {std::pair(kFused, problem), std::pair(kFusedSwapped, with_operands_swapped(problem))}) {
-    if (is_scaled(view.b) && fused::can_count(view))
-      routes.push_back({kind, fused_time(view, device)});
+    if (!is_scaled(view.b) || !fused::can_count(view)) continue;
+    // With the operands swapped, the results go through memory to be quantized.
+    const bool quantizes_later = view.c_target != problem.c_target;
+    routes.push_back(
+        {kind, fused_time(view, device) + (quantizes_later ? 3 + 2 * finish_time(problem) : 0)});
   }
   if (has_countable_tiles(problem)) {
-    const bool quantizes = problem.c_target.codes.is_present();
-    routes.push_back({kWidened, widened_time(problem) + separate_epilogue_time(problem) +
-                                    (quantizes ? finish_time(problem) : 0)});
+    routes.push_back({kWidened, widened_time(problem)});
+    if (device.compute_capability == kHopper && problem.shape.rank <= 3)
+      routes.push_back({kTiled, tiled_time(problem, device)});
   }
   std::ranges::stable_sort(routes, {}, &RouteEstimate::microseconds);
   return routes;

@@ -13,7 +13,8 @@ enum class RouteKind {
   kFused,
   kFusedSwapped,  // With a as the weights.
   kDirect,
-  kWidened,
+  kTiled,    // Widened, for our own kernel.
+  kWidened,  // The same for cuBLASLt.
 };
 
 struct RouteEstimate {

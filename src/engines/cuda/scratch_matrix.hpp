@@ -21,7 +21,7 @@ struct ScratchMatrix {
       const int axis = is_batch || is_row_major ? at : 2 * shape.rank - 3 - at;
       view.stride[axis] = is_batch && shape.dims[axis] == 1 ? 0 : elements;
       // Long lines start with a line of the cache.
-      const bool is_long_line = at == shape.rank - 1 && shape.dims[axis] > 8 * kTile;
+      const bool is_long_line = at == shape.rank - 1 && shape.dims[axis] > int64_t{8} * kTile;
       elements *= round_up(shape.dims[axis], is_batch ? 1 : (is_long_line ? kTile : kChunk));
     }
     offset = scratch.reserve(saturating_multiply(elements, copies * bit_width(type) / 8));

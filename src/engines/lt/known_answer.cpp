@@ -42,8 +42,8 @@ class Probe {
   // Describes the first result that is further from the reference's than this share of it.
   std::string compare(const Library& library, const Device& device, double share) {
     const std::vector<float> found = results_on(library, device);
-    std::vector<void*> pointers;
-    for (Bytes& buffer : buffers_) pointers.push_back(buffer.data());
+    std::vector<void*> pointers(buffers_.size());
+    std::ranges::transform(buffers_, pointers.begin(), [](Bytes& each) { return each.data(); });
     std::get<Step>(reference::plan(p_)).run({pointers.data()});
     const std::vector<float> wanted = results();
     for (size_t at = 0; at < wanted.size(); ++at) {
@@ -85,6 +85,7 @@ class Probe {
     RegionPlanner planner;
     planner.reserve(step.scratch_bytes);
     std::vector<int64_t> offsets;
+    offsets.reserve(buffers_.size());
     for (const Bytes& buffer : buffers_) offsets.push_back(planner.reserve(std::ssize(buffer)));
     // A kernel that reads scales in a padded layout stays within this.
     planner.reserve(int64_t{1} << 20);

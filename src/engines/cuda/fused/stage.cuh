@@ -5,12 +5,6 @@
 
 namespace blockscale::cuda::fused {
 
-BLOCKSCALE_DEVICE uint8_t* block_memory() {
-  // NOLINTNEXTLINE(modernize-avoid-c-arrays,bugprone-dynamic-static-initializers)
-  extern __shared__ __align__(1024) uint8_t dynamic_memory[];
-  return dynamic_memory;
-}
-
 // Where things lie in a stage. Rows of weights and tokens are swizzled as the copy engine does it.
 template <int kBits, int kRows>
 struct StageLayout {
@@ -97,7 +91,8 @@ BLOCKSCALE_DEVICE void load_weight_box(const Product& p, uint8_t* to, int byte, 
   if (p.second_half == 0) {
     load_box(to, p.weight_map, byte, tile_row + first, full, policy);
   } else {
-    load_box_of_twos(to, p.weight_map, byte, tile_row + first / 2, full, policy);
+    // The map's rows come in twos, and its middle axis counts those two.
+    load_box(to, p.weight_map, byte, 0, tile_row + first / 2, full, policy);
   }
 }
 

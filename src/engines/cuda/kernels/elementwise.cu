@@ -89,9 +89,10 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kChunk && along.stride[job.shape.rank - 2] != 0; ++i)
       values[i] *= of_line * late_at(along, piece.first + std::min<int64_t>(i, piece.count - 1));
   }
-  const auto [of_c, c_step] = start_in(job.c);
-  store_result_chunk(job.c, bits, of_c, c_step, job.has_aligned_results,
-                     static_cast<int>(piece.count), values);
+  with_result_store(job.c, bits, [&](const auto& store) {
+    const auto [of_c, c_step] = start_in(job.c);
+    store(of_c, c_step, job.has_aligned_results, static_cast<int>(piece.count), values);
+  });
 }
 
 __global__ void __launch_bounds__(kThreads)

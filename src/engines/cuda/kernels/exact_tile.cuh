@@ -11,7 +11,7 @@ constexpr int kExactDepth = 32;
 using ExactTile = std::array<std::array<double, kTile + 1>, kExactDepth>;
 using ExactTiles = std::array<ExactTile, 2>;
 
-struct TilePlace {
+struct ResultTile {
   int64_t batch;
   int64_t row;
   int64_t end_row;  // Of the matrix or the group.
@@ -20,7 +20,7 @@ struct TilePlace {
 
 // Counts through the tiles of all groups. The batch after the last has no products, and stands for
 // the rows that no group takes. Past those, a tile has no rows.
-BLOCKSCALE_DEVICE TilePlace grouped_tile(const MatmulProblem& p, int64_t index) {
+BLOCKSCALE_DEVICE ResultTile grouped_tile(const MatmulProblem& p, int64_t index) {
   const int64_t across = ceil_div(p.n(), kTile);
   int64_t line = quotient(index, across);
   const int64_t column = (index - line * across) * kTile;
@@ -72,7 +72,7 @@ inline __device__ __noinline__ void load_exact_tile(const Operand& operand, cons
 
 // By a thread block. Calls use(row, column, sum) for all of the tile, when `shared` is free again.
 template <class Use>
-BLOCKSCALE_DEVICE void sum_tile_exactly(const MatmulProblem& p, const TilePlace& tile,
+BLOCKSCALE_DEVICE void sum_tile_exactly(const MatmulProblem& p, const ResultTile& tile,
                                         int64_t first_k, int64_t end_k, ExactTiles& shared,
                                         const Use& use) {
   constexpr int kSide = 16;  // Threads along each side of a tile.

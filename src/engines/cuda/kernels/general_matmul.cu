@@ -18,7 +18,7 @@ BLOCKSCALE_DEVICE bool is_unfit(const UnfitRows& unfit, const Shape& shape, int6
                    unfit.pieces);
 }
 
-BLOCKSCALE_DEVICE void multiply_tile(const MatmulProblem& p, int bits, const TilePlace& tile) {
+BLOCKSCALE_DEVICE void multiply_tile(const MatmulProblem& p, int bits, const ResultTile& tile) {
   __shared__ ExactTiles shared;
   const bool has_products = tile.batch < p.shape.batches();
   const Matrix c = matrix_at(p.c, p.shape, tile.batch);
@@ -45,10 +45,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t across = ceil_div(p.n(), kTile);
   for (int64_t index = blockIdx.x;; index += gridDim.x) {
     // Staggered, so that one unfit column does not fall to a few blocks.
-    const TilePlace tile = p.is_grouped()
-                               ? grouped_tile(p, index)
-                               : TilePlace{index / (down * across), index / across % down * kTile,
-                                           p.m(), (index + index / across) % across * kTile};
+    const ResultTile tile = p.is_grouped()
+                                ? grouped_tile(p, index)
+                                : ResultTile{index / (down * across), index / across % down * kTile,
+                                             p.m(), (index + index / across) % across * kTile};
     if (p.is_grouped() ? tile.row >= tile.end_row : tile.batch >= p.shape.batches()) return;
     if (!repairs || is_unfit(a, p.shape, tile.batch, tile.row) ||
         is_unfit(b, p.shape, tile.batch, tile.column))

@@ -130,6 +130,12 @@ BLOCKSCALE_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   return pair;
 }
 
+BLOCKSCALE_DEVICE uint8_t* block_memory() {
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays,bugprone-dynamic-static-initializers)
+  extern __shared__ __align__(1024) uint8_t dynamic_memory[];
+  return dynamic_memory;
+}
+
 BLOCKSCALE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -338,13 +344,12 @@ BLOCKSCALE_DEVICE void load_box(void* to, const CUtensorMap& map, int column, in
       : "memory");
 }
 
-// From a map whose rows come in twos, and whose middle axis counts those two.
-BLOCKSCALE_DEVICE void load_box_of_twos(void* to, const CUtensorMap& map, int column, int two,
-                                        Barrier& full, uint64_t policy) {
+BLOCKSCALE_DEVICE void load_box(void* to, const CUtensorMap& map, int column, int row, int matrix,
+                                Barrier& full, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, 0, %3}], [%4], %5;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(column), "r"(two), "r"(shared_address(&full)), "l"(policy)
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(shared_address(&full)), "l"(policy)
       : "memory");
 }
 

@@ -5,7 +5,6 @@
 
 #include "engines/cuda/kernel_needs.hpp"
 #include "engines/cuda/kernels/tiles.hpp"
-#include "problem/widening.hpp"
 
 namespace blockscale::cuda {
 namespace {
@@ -35,11 +34,16 @@ bool has_usual_types(const Operand& operand) {
 
 }  // namespace
 
-int term_count(const Operand& operand, const Shape& shape) {
-  return static_cast<int>(ceil_div(significant_bits(operand, shape), kBfloat16Bits));
+std::vector<std::array<int, 2>> term_pairs(int of_a, int of_b) {
+  std::vector<std::array<int, 2>> pairs;
+  for (int order = 2; order >= 0; --order) {
+    for (int a = std::max(0, order - of_b + 1); a <= std::min(order, of_a - 1); ++a)
+      pairs.push_back({a, order - a});
+  }
+  return pairs;
 }
 
-Sheet sheet_of(const Operand& operand, const Shape& shape) {
+Sheet sheet_of(const Operand& operand, const Shape& shape, int tile_rows) {
   const auto& [data, scale, global] = operand;
   const int rows = shape.rank - 2;
   const int k = shape.rank - 1;
@@ -60,11 +64,15 @@ Sheet sheet_of(const Operand& operand, const Shape& shape) {
                     (!has_column_factors || shares_factors(lines) >= kPatchLines);
   for (const View* view : {&data, &scale, &global})
     is_regular &= has_sheet_axis(*view, rows) && has_sheet_axis(*view, k);
+  const bool defers_scales =
+      is_regular && tile_rows > 0 && scale.type == DataType::FLOAT && !global.is_present() &&
+      1 << sheet_axis(scale, rows).shift >= tile_rows && 1 << sheet_axis(scale, k).shift >= kTile;
+  const int bits = defers_scales ? kBfloat16Bits : significant_bits(operand, shape);
   return {.data = plane_of(data, lines),
           .scale = plane_of(scale, factors),
           .rows = static_cast<int>(shape.rows()),
           .depth = static_cast<int>(shape.columns()),
-          .terms = term_count(operand, shape),
+          .terms = static_cast<int>(ceil_div(bits, kBfloat16Bits)),
           .type = data.type,
           .scale_type = scale.type,
           .along_k = along_k,
@@ -74,6 +82,7 @@ Sheet sheet_of(const Operand& operand, const Shape& shape) {
           .has_global = global.is_present(),
           .has_one_global = global.stride[rows] == 0 && global.stride[k] == 0,
           .defers_global = defers_global(operand, shape),
+          .defers_scales = defers_scales,
           .global = plane_of(global, factors)};
 }
 

@@ -2,7 +2,9 @@
 // square tiles, and each thread a patch of one: a chunk of each of a few lines.
 #pragma once
 
-#include "problem/problem.hpp"
+#include <vector>
+
+#include "problem/widening.hpp"
 
 namespace blockscale::cuda {
 
@@ -28,7 +30,7 @@ struct Sheet {
   Plane scale;
   int rows = 0;
   int depth = 0;
-  int terms = 1;
+  int terms = 1;  // The BF16 numbers that add up to each value.
   DataType type = DataType::NOT_SET;
   DataType scale_type = DataType::NOT_SET;
   bool along_k = true;
@@ -39,6 +41,7 @@ struct Sheet {
   bool has_global = false;
   bool has_one_global = false;  // For a whole matrix.
   bool defers_global = false;
+  bool defers_scales = false;  // Values have only the early part of split_scale().
   float constant_global = 1;
   Plane global;
 
@@ -50,10 +53,18 @@ struct Sheet {
   }
 };
 
-// The BF16 numbers that add up to each of its values.
-int term_count(const Operand& operand, const Shape& shape);
+// `shape` is the operand's own. A kernel that can apply a scale to the sums of each step along K
+// gives the rows of its tiles.
+Sheet sheet_of(const Operand& operand, const Shape& shape, int tile_rows = 0);
 
-// `shape` is the operand's own.
-Sheet sheet_of(const Operand& operand, const Shape& shape);
+// The terms to multiply, smallest product first. Those of order 3 and up lie below FP32's last
+// place, and are left out.
+std::vector<std::array<int, 2>> term_pairs(int of_a, int of_b);
+
+// A power of two, and a factor of at least 1 and less than 2. The second is finite and never zero.
+BLOCKSCALE_INLINE SplitGlobal split_scale(float scale) {
+  const bool is_usual = scale != 0 && magnitude_bits(scale) < kInfinityBits;
+  return is_usual ? split_global(scale) : SplitGlobal{scale, 1};
+}
 
 }  // namespace blockscale::cuda

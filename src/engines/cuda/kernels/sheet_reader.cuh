@@ -65,8 +65,8 @@ struct SheetOrigin {
   }
 };
 
-// kFactors is the number of a patch's scales. The values are real, but for the late part of a
-// deferred global scale, and zero past the end of K.
+// kFactors is the number of a patch's scales. The values are real, but for the late parts of
+// deferred scales, and zero past the end of K.
 template <DataType kType, int kFactors>
 class SheetReader {
  public:
@@ -127,6 +127,14 @@ class SheetReader {
     }
   }
 
+  // What the values of the patch that was fetched lack of their scale.
+  BLOCKSCALE_DEVICE float late_scale() const {
+    if constexpr (kFactors > 0) {
+      if (sheet_.defers_scales) return split_scale(float_of(scales_[0])).late;
+    }
+    return 1;
+  }
+
  private:
   static constexpr int kBits = type_info(kType).bits;
   using Packed = PackedChunk<kBits>;
@@ -185,7 +193,11 @@ class SheetReader {
 #pragma unroll
           for (int at = 0; at < kFactors; ++at) factors[at] = value_of<kScale>(scales_[at]);
         });
-    if (sheet_.has_global) {
+    if (sheet_.defers_scales) {
+      const float early = split_scale(factors[0]).early;
+#pragma unroll
+      for (float& factor : factors) factor = early;
+    } else if (sheet_.has_global) {
       const Plane& plane = sheet_.global;
 #pragma unroll
       for (int at = 0; at < kFactors; ++at) {

@@ -1,4 +1,4 @@
-// The warpgroup's asynchronous product, with its left operand in registers.
+// The warpgroup's asynchronous products.
 #pragma once
 
 #include "engines/cuda/kernels/ptx.cuh"
@@ -16,6 +16,12 @@ BLOCKSCALE_DEVICE uint64_t matrix_descriptor(uint32_t place) {
   uint64_t descriptor = 0;
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(place), "n"(kSwizzle128 | kEightRowsApart));
   return descriptor;
+}
+
+// For 16 of K, from `k` on, in boxes of 64 x 64 BF16 that follow each other from `address`.
+BLOCKSCALE_DEVICE uint64_t box_descriptor(uint32_t address, bool along_k, int k) {
+  constexpr uint32_t kBoxesApart = (8192 >> 4) << 16;
+  return matrix_descriptor((address & 0x3ffff) / 16 + (along_k ? k / 8 : k * 8 + kBoxesApart));
 }
 
 // Keeps the compiler from moving uses of the registers across the asynchronous products.
@@ -86,6 +92,15 @@ BLOCKSCALE_DEVICE void multiply(std::array<float, kCount>& sums, const Fragment&
   BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E5M2, "k32.f32.e5m2.e5m2", "")
   BLOCKSCALE_WGMMA(BFLOAT16, BFLOAT16, "k16.f32.bf16.bf16", ", 0")
   BLOCKSCALE_WGMMA(HALF, HALF, "k16.f32.f16.f16", ", 0")
+}
+
+// sums += one box of a times two of b.
+template <bool kIsAAlongK, bool kIsBAlongK>
+BLOCKSCALE_DEVICE void multiply_boxes(Sums& d, uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" BLOCKSCALE_SUMS_128
+               "}, %64, %65, 1, 1, 1, %66, %67;"
+               : BLOCKSCALE_32_SUMS(0), BLOCKSCALE_32_SUMS(32)
+               : "l"(a), "l"(b), "n"(kIsAAlongK ? 0 : 1), "n"(kIsBAlongK ? 0 : 1));
 }
 
 }  // namespace blockscale::cuda

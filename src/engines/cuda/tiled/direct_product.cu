@@ -1,19 +1,15 @@
 // A thread block multiplies one tile, over one part of K. Half of its threads bring each operand
 // into shared memory as BF16 terms. If a value does not fit those, the block starts again in FP64.
-#include "engines/cuda/direct/launchers.hpp"
-#include "engines/cuda/direct/tiling.hpp"
-#include "engines/cuda/kernels/exact_tile.cuh"
-#include "engines/cuda/kernels/result_chunk.cuh"
 #include "engines/cuda/kernels/sheet_reader.cuh"
+#include "engines/cuda/tiled/results.cuh"
 
-namespace blockscale::cuda::direct {
+namespace blockscale::cuda::tiled {
 namespace {
 
 static_assert(kThreads == 2 * kTileThreads);
 
 // The padding spreads lines over the banks.
 using Term = std::array<std::array<uint16_t, kTile + 8>, kTile>;
-using SumTile = std::array<std::array<float, kTile + 4>, kTile>;
 
 constexpr int kMostTerms = 6;
 // A warp's share of the tile.
@@ -49,8 +45,8 @@ class Squares {
 };
 
 // Tensor cores truncate as they add, so each step starts from zero, and is added with rounding.
-BLOCKSCALE_DEVICE void add_step(const Product& p, const Squares& a, const Squares& b,
-                                WarpSums& totals) {
+BLOCKSCALE_DEVICE void add_step(const DirectProduct& p, const Squares& a, const Squares& b,
+                                float late_scale, WarpSums& totals) {
   // Products of order 3 and up lie below FP32's last place.
 #pragma unroll 1
   for (int of_a = p.sheets[0].terms - 1; of_a >= 0; --of_a) {
@@ -68,73 +64,33 @@ BLOCKSCALE_DEVICE void add_step(const Product& p, const Squares& a, const Square
         }
       }
 #pragma unroll
-      for (size_t at = 0; at < sums.size(); ++at) totals[at] += sums[at];
-    }
-  }
-}
-
-__device__ __noinline__ void sum_exactly(const MatmulProblem& p, TilePlace tile, int first_k,
-                                         int end_k, ExactTiles& shared, SumTile& results) {
-  sum_tile_exactly(p, tile, first_k, end_k, shared, [&](int row, int column, double sum) {
-    results[row][column] = static_cast<float>(sum);
-  });
-}
-
-BLOCKSCALE_DEVICE void store_results(const Product& p, const TilePlace& tile, uint32_t part,
-                                     const SumTile& results) {
-  const MatmulProblem& problem = p.problem;
-  const auto thread = static_cast<int>(threadIdx.x);
-  const auto rows = static_cast<int>(tile.end_row - tile.row);
-  const int columns = p.sheets[1].rows - static_cast<int>(tile.column);
-  const auto origin_of = [&](const View& view) {
-    return tile.batch == 0 ? 0 : batch_origin(view, problem.shape, tile.batch);
-  };
-  const int64_t origin = origin_of(problem.c) + part * p.part_stride;
-#pragma unroll 1
-  for (int first = 0; first < min(rows, kTile); first += kTile / 2) {
-    // Unaligned results go out one by one, and then neighbouring threads write neighbours.
-    const bool is_along = p.has_aligned_results || p.quantizes_output;
-    const int row = first + (is_along ? thread / 8 : thread / kTile * kChunk);
-    const int column = is_along ? thread % 8 * kChunk : thread % kTile;
-    const bool is_real = row < rows && column < columns;
-    Chunk values;
-#pragma unroll
-    for (int at = 0; at < kChunk; ++at)
-      values[at] = is_along ? results[row][column + at] : results[row + at][column];
-    if (p.quantizes_output) {
-      const auto& [codes, scales, rule] = problem.c_target;
-      const auto start_of = [&](const View& view) {
-        return origin_of(view) + (tile.row + row) * view.stride[problem.shape.rank - 2];
-      };
-      quantize_into_row(codes, start_of(codes), scales.base + start_of(scales), rule, values,
-                        static_cast<int>(tile.column + column) / kChunk, is_real);
-    } else if (is_real) {
-      store_result_chunk(problem.c, p.bits,
-                         origin + (tile.row + row) * p.c_pitch + (tile.column + column) * p.c_step,
-                         is_along ? p.c_step : p.c_pitch, is_along,
-                         is_along ? columns - column : rows - row, values);
+      for (size_t at = 0; at < sums.size(); ++at)
+        totals[at] = fmaf(sums[at], late_scale, totals[at]);
     }
   }
 }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    multiply(const __grid_constant__ Product p) {
+    multiply_directly(const __grid_constant__ DirectProduct p) {
   extern __shared__ uint4 shared[];  // NOLINT(modernize-avoid-c-arrays)
   __shared__ std::array<std::array<float, kTile>, 2> late_globals;
+  __shared__ std::array<float, 2> late_scales;
   const MatmulProblem& problem = p.problem;
-  const uint32_t index = blockIdx.x;
-  const uint32_t line = index / p.across;
-  TilePlace tile{line / p.down, line % p.down * kTile, p.sheets[0].rows, index % p.across * kTile};
-  const int first_k = static_cast<int>(blockIdx.y) * p.part_depth;
-  int end_k = min(first_k + p.part_depth, p.sheets[0].depth);
+  const Part part(p.output, p.sheets[0].depth);
+  const uint32_t line = part.tile / p.across;
+  ResultTile tile{line / p.down, line % p.down * kTile, p.sheets[0].rows,
+                  part.tile % p.across * kTile};
+  const int first_k = part.first_k;
+  int end_k = part.end_k;
   if (p.is_grouped) {
     follow_previous_kernel();
-    tile = grouped_tile(problem, index);
+    tile = grouped_tile(problem, part.tile);
     if (tile.row >= tile.end_row) return;
     if (tile.batch == problem.shape.batches()) end_k = 0;
   }
 
   const int side = static_cast<int>(threadIdx.x) / kTileThreads;
+  const int own = static_cast<int>(threadIdx.x) % kTileThreads;
   const Sheet& sheet = p.sheets[side];
   const Operand& operand = side == 0 ? problem.a : problem.b;
   const PatchPlace place;
@@ -161,21 +117,19 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       if (k > first_k) {
         __syncwarp();
         sync_threads<kThreads>(1);
-        if (has_sums) add_step(p, a, b, totals);
+        if (has_sums) add_step(p, a, b, late_scales[0] * late_scales[1], totals);
         sync_threads<kThreads>(1);
       }
       if (k >= end_k) break;
+      if (own == 0) late_scales[side] = reader.late_scale();
       reader.emit(unfit, [&](int at, int term, const uint4& numbers) {
         *reinterpret_cast<uint4*>(&own_terms[term][place.line + at][place.column]) = numbers;
       });
     }
   });
-  if (const int own = static_cast<int>(threadIdx.x) % kTileThreads; own < kTile) {
-    const bool has_late = sheet.defers_global && first_row + own < end_row && end_k > 0;
-    late_globals[side][own] =
-        has_late
-            ? late_global(matrix_at(operand.global, problem.shape, tile.batch), first_row + own)
-            : 1;
+  if (own < kTile) {
+    late_globals[side][own] = late_global_of(sheet, operand, problem.shape, tile.batch,
+                                             first_row + own, end_k > 0 ? end_row : 0);
   }
 
   auto& results = *reinterpret_cast<SumTile*>(shared);
@@ -189,17 +143,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       results[down][column] = totals[at] * (late_globals[0][down] * late_globals[1][column]);
     }
   }
-  __syncthreads();
   if (p.is_grouped && problem.bias.is_present() && end_k > 0) {
+    __syncthreads();
     const int column = static_cast<int>(threadIdx.x) % kTile;
     const float bias = matrix_at(problem.bias, problem.shape, tile.batch)
                            .row(0)
                            .load(std::min(tile.column + column, problem.n() - 1));
     for (uint32_t down = threadIdx.x / kTile; down < kTile; down += kThreads / kTile)
       results[down][column] += bias;
-    __syncthreads();
   }
-  store_results(p, tile, blockIdx.y, results);
+  ResultWriter<1>(problem, p.output, tile, part.index, &results).run();
 }
 
 size_t shared_bytes(int terms) {
@@ -208,15 +161,11 @@ size_t shared_bytes(int terms) {
 
 }  // namespace
 
-void prepare_product() {
-  check(cudaFuncSetAttribute(multiply, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(shared_bytes(kMostTerms))),
-        "configure a kernel");
+void prepare_direct_product() { prepare_tiles(multiply_directly, shared_bytes(kMostTerms)); }
+
+void launch(const DirectProduct& product, const Queue& queue) {
+  launch_tiles(multiply_directly, product,
+               shared_bytes(product.sheets[0].terms + product.sheets[1].terms), queue);
 }
 
-void launch(const Product& product, int64_t tiles, const Queue& queue) {
-  Launch{queue.stream, queue.overlaps, dim3(static_cast<unsigned>(tiles), product.parts), kThreads,
-         shared_bytes(product.sheets[0].terms + product.sheets[1].terms)}(multiply, product);
-}
-
-}  // namespace blockscale::cuda::direct
+}  // namespace blockscale::cuda::tiled

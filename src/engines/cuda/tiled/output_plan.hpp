@@ -1,0 +1,78 @@
+// Where a tile kernel's sums go: to c, or part by part into scratch memory for a second kernel.
+#pragma once
+
+#include <memory>
+
+#include "engines/cuda/kernel_needs.hpp"
+#include "engines/cuda/scratch_matrix.hpp"
+#include "engines/cuda/staged_output.hpp"
+#include "engines/cuda/tiled/launchers.hpp"
+#include "engines/engine.hpp"
+
+namespace blockscale::cuda::tiled {
+
+class OutputPlan {
+ public:
+  // Reserves what it needs. Kernels that were built for an older GPU cannot be clusters.
+  OutputPlan(const MatmulProblem& problem, const Split& split, RegionPlanner& scratch)
+      : overlaps_(can_overlap_general_kernels()),
+        needs_finish_(split.parts > 1 && !(split.is_cluster && overlaps_)),
+        staged_(problem.shape, problem.c, 1, scratch) {
+    if (needs_finish_)
+      sums_ = ScratchMatrix(problem.shape, DataType::FLOAT, true, split.parts, scratch);
+    const View& c = needs_finish_ ? sums_.view : problem.c;
+    output_ = {.blocks = static_cast<uint32_t>(split.tiles * split.parts),
+               .parts = static_cast<uint32_t>(split.parts),
+               .part_depth = split.part_depth,
+               .part_stride = needs_finish_ ? sums_.elements : 0,
+               .pitch = c.stride[problem.shape.rank - 2],
+               .step = c.stride[problem.shape.rank - 1],
+               .columns = static_cast<int>(problem.n()),
+               .bits = bit_width(c.type),
+               .is_cluster = split.parts > 1 && !needs_finish_,
+               .is_aligned = needs_finish_ || has_result_chunks(problem),
+               .is_quantized = !needs_finish_ && can_quantize_output(problem)};
+  }
+
+  bool quantizes() const { return output_.is_quantized; }
+  Queue queue_of(const Call& call) const {
+    return {static_cast<cudaStream_t>(call.stream), overlaps_};
+  }
+
+  // For a product whose problem is bound.
+  template <class Product>
+  void run(Product& product, const Call& call) const {
+    const Queue queue = queue_of(call);
+    MatmulProblem& problem = product.problem;
+    product.output = output_;
+    if (!needs_finish_) {
+      staged_.write(problem.c, call.scratch, queue.stream, [&](int bits) {
+        product.output.bits = bits;
+        launch(product, queue);
+      });
+      return;
+    }
+    FinishJob finish{problem.shape,  sums_.bound(call.scratch),  static_cast<int>(output_.parts),
+                     sums_.elements, has_result_chunks(problem), problem.c};
+    problem.c = finish.sums;
+    launch(product, queue);
+    staged_.write(finish.c, call.scratch, queue.stream,
+                  [&](int bits) { launch_finish(finish, bits, queue); });
+  }
+
+ private:
+  bool overlaps_;
+  bool needs_finish_;
+  StagedOutput staged_;
+  ScratchMatrix sums_;
+  Output output_{};
+};
+
+template <class Route>
+Step step_of(std::string name, const std::shared_ptr<const Route>& route) {
+  return {
+      std::move(name), route->scratch_bytes(),   [route](const Call& call) { route->run(call); }, 0,
+      false,           route->quantizes_output()};
+}
+
+}  // namespace blockscale::cuda::tiled

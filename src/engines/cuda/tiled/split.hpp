@@ -1,0 +1,31 @@
+// How the two tile kernels cut K, and how long they take. Pure functions of the problem.
+#pragma once
+
+#include "engines/cuda/device_info.hpp"
+#include "engines/cuda/kernels/sheet.hpp"
+#include "engines/cuda/kernels/tiles.hpp"
+
+namespace blockscale::cuda::tiled {
+
+// Thread blocks that a multiprocessor holds.
+constexpr int kResidentBlocks = 2;
+// The widened kernel's tile is this many of the direct kernel's along each side.
+constexpr int kWideTiles = 2;
+constexpr int kWideTile = kWideTiles * kTile;
+
+struct Split {
+  int64_t tiles;  // With groups, the most that there can be.
+  int parts;      // Of K, each for a thread block.
+  int part_depth;
+  // The parts of a tile are a cluster, and add up their sums. Else a second kernel does.
+  bool is_cluster;
+  double microseconds;  // On an H100.
+};
+
+// Both kernels apply the fractions of large blocks' scales to their sums.
+std::array<Sheet, 2> sheets_of(const MatmulProblem& problem);
+
+Split split_direct(const MatmulProblem& problem, const DeviceInfo& device);
+Split split_widened(const MatmulProblem& problem, const DeviceInfo& device);
+
+}  // namespace blockscale::cuda::tiled
