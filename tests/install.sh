@@ -27,4 +27,17 @@ x = np.random.default_rng(0).standard_normal((64, 256), np.float32)
 q = bs.quantize(x, "mxfp4")
 np.testing.assert_allclose(bs.linear(x, q), x @ q.dequantize().T, atol=1e-3)
 print("pip install works:", q)
+bs.save("plain.safetensors", {"layer.weight": x})
+PYTHON
+environment/bin/blockscale quantize plain.safetensors small.safetensors --quiet
+
+# The same package beside PyTorch.
+PYTHONPATH=$(echo environment/lib/python*/site-packages) "$python" - <<'PYTHON'
+import torch
+import blockscale as bs
+
+assert "environment" in bs.__file__
+layer, x = bs.torch.Linear(bs.load("small.safetensors")["layer.weight"]), torch.randn(4, 256)
+weights = torch.as_tensor(layer.weight.dequantize())
+torch.testing.assert_close(layer(x), x @ weights.T, atol=1e-3, rtol=0)
 PYTHON

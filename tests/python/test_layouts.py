@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import blockscale as bs
+import graph_oracle
 import oracle
+import random_graphs
 from conftest import make_target
 
 BF16 = ml_dtypes.bfloat16
@@ -93,3 +95,27 @@ def test_parts_of_k_meet_before_the_epilogue(general, activation, rng):
     np.testing.assert_allclose(oracle.real(sums), exact, rtol=1e-4, atol=1e-5)
     quantized = general.matmul(a, b, activation=activation, out_dtype="mxfp4")
     np.testing.assert_array_equal(oracle.real(quantized), oracle.real(bs.quantize(sums, "mxfp4")))
+
+
+def test_groups_of_one_block_of_rows(target, rng):
+    sizes = np.exp2(rng.integers(-4, 4, (96, 2))).repeat(32, 1)
+    q = target.quantize((rng.standard_normal((96, 64)) * sizes).astype("f"), "mxfp8")
+    scales = target.put(oracle.to_numpy(q.scales).T.copy())
+    x = bs.Tensor(q.data.T, scales, "mxfp8", axis=0)
+    w = target.put(rng.standard_normal((2, 40, 96)).astype(BF16))
+    ends = target.put(np.array([32, 64], np.int32))
+    result = bs.grouped_linear(x, w, ends, out_dtype="float32", engine=target.engine)
+    exact = oracle.real(x).reshape(2, 32, 96) @ oracle.real(w).transpose(0, 2, 1)
+    oracle.assert_rms_bound(result, exact.reshape(64, 40))
+
+
+def test_grouped_batches_that_become_rows(target, rng):
+    """Each of two rows of a meets 32 batches of one b."""
+    builder = random_graphs.Builder(rng)
+    data = builder.values([2, 1, 64], "fp8_e4m3").set_stride([1, 128, 2])
+    scales = builder.input([2, 1, 2], "fp8_e8m0", rng.integers(120, 130, (2, 1, 2)))
+    a = builder.graph.block_scale_dequantize(data, scales.set_stride([1, 4, 2]), [1, 1, 32])
+    codes = np.broadcast_to(oracle.encode("bfloat16", rng.standard_normal((64, 64))), (64, 64, 64))
+    b = builder.input([64, 64, 64], "bfloat16", codes).set_stride([0, 64, 1])
+    builder.output(builder.graph.matmul(a, b), [64, 1, 64], "float").set_stride([64, 64, 1])
+    graph_oracle.check_on(target, *builder.finish())

@@ -84,7 +84,10 @@ void decode_any(const PackJob& job, Word* words, int64_t pitch) {
 void decode_across_k(const PackJob& job, Word* words, int64_t pitch) {
   PackJob lines = job.transposed();
   lines.packing = Packing::kFloats;
-  if (job.packing == Packing::kFloats) return decode_any(lines, words, pitch);
+  if (job.packing == Packing::kFloats) {
+    decode_any(lines, words, pitch);
+    return;
+  }
   HWY_ALIGN std::array<Word, size_t{8} * kSpanLength> floats;
   const int64_t rows = job.rows;
   const int64_t most = std::ssize(floats) / rows / 2 * 2;

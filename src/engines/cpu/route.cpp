@@ -13,7 +13,7 @@ constexpr int64_t kMostTurnedRows = 512;
 bool can_decode_across(Operand operand, Shape shape) {
   const int rows = shape.rank - 2;
   // Decoders leave global scales for the finished sums.
-  if (operand.global.stride[rows + 1] != 0) return false;
+  if (operand.global.stride[rows + 1] != 0 || operand.data.block[rows] != 1) return false;
   std::swap(shape.dims[rows], shape.dims[rows + 1]);
   for (View* view : {&operand.data, &operand.scale, &operand.global}) {
     std::swap(view->stride[rows], view->stride[rows + 1]);
@@ -73,7 +73,7 @@ Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t
     return !route.streams && decodes(can_decode_across, operand, rows) ? Decoding::kAcrossK
                                                                        : Decoding::kNone;
   };
-  route.a = decoding_of(decodes_a, a, m);
+  route.a = decoding_of(decodes_a, a, problem.m());  // A group starts anywhere in all the rows.
   route.b = decoding_of(decodes_b, b, n);
   return route;
 }

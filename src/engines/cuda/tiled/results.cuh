@@ -89,10 +89,11 @@ class ResultWriter {
   // No other block reads the bands that this one overwrites.
   BLOCKSCALE_DEVICE void add_parts() const {
     sync_cluster();
+    const auto parts = static_cast<int>(output_.parts);
     for_each_band(true, [&](int, int, float* own) {
       std::array<float4, 2> totals{};
 #pragma unroll 4
-      for (int part = 0; part < static_cast<int>(output_.parts); ++part) {
+      for (int part = 0; part < parts; ++part) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const float4 four = load_four_in_cluster(in_block(part, shared_address(own + 4 * half)));

@@ -257,7 +257,7 @@ class Block {
       if (++stage == stages_) stage = 0, parity ^= 1;
       if (!ends_slice) continue;
 #pragma unroll
-      for (size_t at = 0; at < sums.size(); ++at) sums[at] *= unit;
+      for (float& sum : sums) sum *= unit;
       if (has_earlier) {
 #pragma unroll
         for (size_t at = 0; at < sums.size(); ++at) sums[at] += earlier[at];
