@@ -222,6 +222,13 @@ NUMPY = NumpyKind()
 torch_kind = functools.cache(TorchKind)
 
 
+def type_name(value: object) -> str:
+    """Two packages have a Tensor."""
+    own = type(value)
+    package = own.__module__.partition(".")[0]
+    return f"{package}.Tensor" if own.__name__ == "Tensor" else own.__name__
+
+
 def kind_of(name: str, array: object) -> Kind:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
@@ -230,7 +237,7 @@ def kind_of(name: str, array: object) -> Kind:
         return torch_kind(array.get_device())
     if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
         return NUMPY
-    raise Error(f"{name} is of type {type(array).__name__}; expected a NumPy or PyTorch array")
+    raise Error(f"{name} is of type {type_name(array)}; expected a NumPy or PyTorch array")
 
 
 def require_device(name: str, kind: Kind, device: int) -> None:

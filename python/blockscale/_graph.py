@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 from . import _core
 from ._arrays import FLOAT_TYPES, dtype_name, parse_device
-from ._checks import integers, refusal
+from ._checks import integers, one_of, refusal
 from ._core import Error, GraphTensor
 from ._layout import ALIGNMENT, dense
 from ._plan import Plan
@@ -173,6 +173,9 @@ class Graph:
         softplus_beta: float | None = None,
         name: str = "",
     ) -> GraphTensor:
+        for each in inputs:
+            if not isinstance(each, GraphTensor):
+                raise refusal("an input", each, "a GraphTensor, such as graph.scalar() gives")
         relu = (relu_lower_clip, relu_upper_clip, relu_lower_clip_slope)
         return self._core.pointwise(
             name, mode, inputs, (*relu, swish_beta, elu_alpha, softplus_beta)
@@ -200,4 +203,6 @@ class Graph:
     def build(self, device: object = "cpu", engine: str | None = None) -> Plan:
         """Compiles the graph. A named engine that declines it is an error."""
         index = parse_device(device)
-        return Plan(self._core.build(index, engine), index)
+        if engine is not None:
+            one_of("engine", engine, _core.engine_names())
+        return Plan(self._core.build(index, engine), index, self.tensors)

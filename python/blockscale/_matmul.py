@@ -157,13 +157,15 @@ def _run(options: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
     input_format = (
         None if quantize_input is None else format_named("quantize_input", quantize_input)
     )
+    if input_format is None and input_rule != RULES[0]:
+        raise refusal("input_rule", input_rule, f"{RULES[0]!r}, since there is no quantize_input")
     request = Request(
         a_layout,
         b_layout,
         is_linear,
         offsets_layout,
         input_format,
-        one_of("input_rule", input_rule, input_format.rules if input_format else RULES[:1]),
+        one_of("input_rule", input_rule, input_format.rules if input_format else RULES),
         bias_layout,
         None if activation is None else one_of("activation", activation, ACTIVATIONS),
         alpha,

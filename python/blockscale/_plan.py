@@ -9,9 +9,20 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._arrays import CPU, NUMPY, Array, Kind, device_name, kind_of, require_device, torch_kind
+from ._arrays import (
+    CPU,
+    FLOAT_TYPES,
+    NUMPY,
+    Array,
+    Kind,
+    device_name,
+    kind_of,
+    require_device,
+    torch_kind,
+)
 from ._checks import refusal
 from ._core import Error, GraphTensor
+from ._layout import Layout
 
 recording: ContextVar["list[Plan] | None"] = ContextVar("recording", default=None)
 
@@ -33,8 +44,11 @@ def record_plans() -> Iterator["list[Plan]"]:
 class Plan:
     """A graph compiled for one device, from Graph.build. Many threads may run it at once."""
 
-    def __init__(self, core: _core.Plan, device: int) -> None:
+    def __init__(self, core: _core.Plan, device: int, tensors: Mapping[int, GraphTensor]) -> None:
         self._core = core
+        self._layouts = {
+            uid: (each.data_type, tuple(each.dims), each.strides) for uid, each in tensors.items()
+        }
         self._device = device
         self._workspace_size = core.workspace_size
         # From record_plans: the share of folded matmuls' work that ran at full speed.
@@ -89,6 +103,18 @@ class Plan:
             recorded.fast_share = self._core.fast_share(start, stream)
             plans.append(recorded)
 
+    def _check_likeness(self, name: str, layout: Layout, uid: int) -> None:
+        """Buffers are bytes. But floats of the tensor's own shape are meant as its values."""
+        data_type, dims, strides = self._layouts[uid]
+        if layout.shape != dims or "float" not in layout.dtype:
+            return
+        if data_type in FLOAT_TYPES.values() and FLOAT_TYPES.get(layout.dtype) != data_type:
+            raise Error(f"{name} has dtype {layout.dtype}, but the tensor's type is {data_type}")
+        pairs = zip(dims, layout.strides, strides, strict=True)
+        is_row_major = layout.is_dense(len(dims) - 1)
+        if not is_row_major and any(extent > 1 and own != wanted for extent, own, wanted in pairs):
+            raise Error(f"{name} has strides {layout.strides}, but the tensor's are {strides}")
+
     def _address(self, argument: _core.PlanArgument, buffer: Array) -> int:
         name = f"the buffer of tensor '{argument.name}' (uid {argument.uid})"
         if buffer is None:
@@ -97,9 +123,10 @@ class Plan:
             buffer = np.asarray(memoryview(buffer))
         kind = kind_of(name, buffer)
         require_device(name, kind, self._device)
-        strides = kind.layout(name, buffer).strides
+        layout = kind.layout(name, buffer)
         if not kind.is_contiguous(buffer):
-            raise Error(f"{name} has strides {strides}; expected a contiguous array")
+            raise Error(f"{name} has strides {layout.strides}; expected a contiguous array")
+        self._check_likeness(name, layout, argument.uid)
         if kind is NUMPY and buffer.dtype.hasobject:
             raise Error(f"{name} holds Python objects; expected numbers")
         if argument.begin < 0:

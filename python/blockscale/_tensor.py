@@ -53,7 +53,7 @@ def as_global_scale(value: Any, kind: Kind, form: Format, shape: Shape, axis: in
     if not form.has_global_scale:
         raise refusal("global_scale", value, f"None, since {form.name} has no global scale")
     if isinstance(value, numbers.Real):
-        if not 2.0**-149 <= float(value) <= float(np.finfo(np.float32).max):
+        if not value <= float(np.finfo(np.float32).max) or value < 2.0**-149:
             raise refusal("global_scale", value, "a finite, positive float32")
         return kind.full((), float(value))
     own = kind_of("global_scale", value)

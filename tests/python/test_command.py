@@ -254,3 +254,9 @@ def test_bench(command, tuned, tmp_path):
     assert json.loads(command(*small, "--json"))["k"] == 128
     assert "--force" in command(*small, *files, fails=True)
     assert "--shape" in command("bench", "--shape", "64", fails=True)
+
+
+def test_arguments_that_cannot_mean_what_they_say(command, source, tmp_path):
+    assert "names a folder" in command("quantize", source, f"{tmp_path}/out/", fails=True)
+    assert "takes the original" in command("inspect", source, "--against", source, fails=True)
+    assert "--shape" in command("bench", "--shape", "64,50", fails=True)

@@ -334,3 +334,22 @@ def test_paths_that_are_no_checkpoint(tmp_path):
     ):
         with pytest.raises(bs.Error, match=message):
             bs.load(path)
+
+
+def test_an_index_that_forgets_a_shard(sharded):
+    index, _ = sharded
+    names = json.loads(index.read_bytes())["weight_map"]
+    index.write_text(json.dumps({"weight_map": {k: v for k, v in names.items() if "1-of" in v}}))
+    with pytest.raises(bs.Error, match="lists no tensor of m-00002-of-00002"):
+        bs.load(index.parent)
+
+
+@pytest.mark.parametrize("block", [[96.0, 96.0], ["96", "96"], 96])
+def test_a_block_size_that_is_no_list_of_integers(block, tmp_path):
+    arrays = {
+        "a.weight": np.ones((192, 192), ml_dtypes.float8_e4m3fn),
+        "a.weight_scale_inv": np.ones((2, 2), np.float32),
+    }
+    config = {"quantization_config": {"weight_block_size": block}}
+    with pytest.raises(bs.Error, match=r"config\.json: weight_block_size is"):
+        bs.load(write(tmp_path / "model.safetensors", arrays, config))

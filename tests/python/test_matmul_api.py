@@ -156,7 +156,7 @@ W = bs.quantize(np.ones((6, 64), np.float32), "mxfp4")
         ({"w": W[0]}, r"w has shape \(64,\)"),
         ({"w": W[:5], "activation": "swiglu"}, "even N, not 5"),
         ({"bias": X[0, :5]}, r"bias has shape \(5,\).*\(4, 6\)"),
-        ({"bias": W}, "bias is of type Tensor"),
+        ({"bias": W}, "bias is of type blockscale.Tensor"),
         ({"residual": X}, r"residual has shape \(4, 64\)"),
         ({"activation": "gelu"}, "activation is 'gelu'.*gelu_tanh"),
         ({"alpha": "2"}, "alpha is '2'"),

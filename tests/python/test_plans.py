@@ -168,3 +168,22 @@ def test_the_gpu_takes_a_tuned_route(gpu, shape):
     with bs.record_plans() as plans:
         assert (bs.linear(a, w) == k).all()
     assert "general" not in plans[0].steps[0]
+
+
+def test_floats_of_the_tensors_shape_are_not_misread_as_bytes(rng):
+    graph = bs.Graph()
+    x = graph.tensor([8, 64])
+    y = graph.pointwise("neg", x).set_output(True)
+    plan, values = graph.build(), rng.standard_normal((8, 64), np.float32)
+    out = np.zeros_like(values)
+    for buffers, message in (
+        ({x: np.asfortranarray(values), y: out}, r"strides \(1, 8\), but the tensor's"),
+        ({x: values.astype(float), y: out}, "float64, but the tensor's type is float"),
+        ({x: values, y: out.astype(float)}, "float64"),
+    ):
+        with pytest.raises(bs.Error, match=message):
+            plan.execute(buffers)
+    plan.execute({x: values.view(np.uint8), y: out})
+    assert (out == -values).all()
+    with pytest.raises(bs.Error, match=r"graph\.scalar"):
+        graph.pointwise("mul", x, 2)

@@ -315,3 +315,28 @@ def test_what_torchao_cannot_hold_is_refused():
     for q in (bs.quantize(x, "mxint8"), bs.quantize(x, "nvfp4", global_scale="row")):
         with pytest.raises(bs.Error, match="torchao has no"):
             bs.torch.to_torchao(q)
+
+
+def test_experts_check_their_routing():
+    module = experts_of("cpu", "mxfp4")
+    x, weights, indices = torch.randn(8, 64), torch.rand(8, 2), torch.tensor([[1, -1]] * 8)
+    assert torch.equal(
+        module(x, indices, weights), module(x, indices.where(indices > 0, 9), weights)
+    )
+    for arguments, message in (
+        ((x, weights, indices), "indices has dtype"),
+        ((x, indices[:4], weights[:4]), "indices has shape"),
+        ((x, indices[:, 0], weights), "indices has shape"),
+        ((x, indices, weights[:, :1]), "weights has shape"),
+        ((x, indices.numpy(), weights), "indices is of type ndarray"),
+    ):
+        with pytest.raises(bs.Error, match=message):
+            module(*arguments)
+
+
+def test_activations_need_a_quantized_layer():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 8))
+    with pytest.raises(bs.Error, match="no quantized layer"):
+        bs.torch.load_(model, model.state_dict(), activations="mxfp8")
+    bs.torch.quantize_(model)
+    assert model[0](input=torch.ones(2, 32)).shape == (2, 8)

@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from .._checks import refusal
 from .entries import json_object
 
 FILE = "config.json"
@@ -37,11 +38,11 @@ class ModelConfig:
     def block(self) -> tuple[int, ...] | None:
         """Of FP8 weights."""
         block = _at(self.quantization, "weight_block_size")
-        return (
-            tuple(block)
-            if isinstance(block, list) and all(type(n) is int and n > 0 for n in block)
-            else None
-        )
+        if block is None:
+            return None
+        if not isinstance(block, list) or not all(type(n) is int and n > 0 for n in block):
+            raise refusal(f"{self.file}: weight_block_size", block, "a list of positive integers")
+        return tuple(block)
 
     def quark_type(self, layer: str) -> object:
         """A layer's own scheme goes before a pattern's, its class's and the model's."""

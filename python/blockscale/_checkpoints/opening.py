@@ -66,7 +66,13 @@ def _find_files(path: Path) -> tuple[list[Path], dict[str, Path]]:
         path = found[0]
     if path.name.endswith(INDEX_SUFFIX) and path.is_file():
         places = _weight_map(path)
-        return sorted(set(places.values())), places
+        files = sorted(set(places.values()))
+        for shard in _siblings(files[0]):
+            if shard not in files and shard.exists():
+                raise Error(
+                    f"{path}: it lists no tensor of {shard.name}; list them, or remove that"
+                )
+        return files, places
     return _siblings(path) if path.suffix == ".gguf" else [path], {}
 
 

@@ -129,5 +129,6 @@ def check_loads_back(found: Mapping[str, Entry], entries: Mapping[str, Entry]) -
             entry.like, Tensor
         ):
             raise Error(
-                f"tensor {name!r} would load as part of quantized weights; wrap those in a Tensor"
+                f"tensor {name!r} would load as part of quantized weights; wrap those in a Tensor,"
+                " as bs.torch.tensors_of does for a model"
             )

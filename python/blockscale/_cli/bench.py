@@ -149,6 +149,9 @@ def run(options: argparse.Namespace) -> None:
     if options.tokens[0] < 1:
         raise refusal("--tokens", options.tokens[0], "a positive number")
     n, k = map(int, shape)
+    for name in filter(None, [*options.formats, options.activations]):
+        if k % (size := format_named("--activations", name).block_size):
+            raise refusal("--shape", options.shape, f"a K that is a multiple of {size}, for {name}")
 
     plain = "float32" if kind is NUMPY else "bfloat16"
     results: dict[str, Any] = {

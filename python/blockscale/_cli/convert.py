@@ -10,6 +10,7 @@ from .._checkpoints import converting, recoding
 from .._checkpoints.entries import Entry
 from .._checkpoints.opening import Checkpoint
 from .._checks import one_of
+from .._core import Error
 from .._formats import FORMATS, RULES, format_named
 from .._patterns import NamePatterns
 from .output import printable, size_text
@@ -17,7 +18,7 @@ from .output import printable, size_text
 
 def _add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", type=Path, help="a safetensors file, a folder or a GGUF file")
-    parser.add_argument("output", type=Path, help="a folder for a folder, or a safetensors file")
+    parser.add_argument("output", help="a folder for a folder, or a safetensors file")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     parser.add_argument("-q", "--quiet", action="store_true", help="no progress bar or summary")
 
@@ -48,6 +49,9 @@ def _total(entries: Mapping[str, Entry]) -> int:
 def _write(
     options: argparse.Namespace, checkpoint: Checkpoint, entries: Mapping[str, Entry]
 ) -> str:
+    output = Path(options.output)
+    if options.output.endswith("/") and not checkpoint.path.is_dir():
+        raise Error(f"{options.output}: it names a folder, but a file as input gives a file")
     with contextlib.ExitStack() as stack:
 
         def start() -> Callable[[str], object]:
@@ -56,13 +60,11 @@ def _write(
             )
             return lambda name: bar.update(entries[name].like.nbytes)
 
-        converting.convert(checkpoint, entries, options.output, options.force, start)
+        converting.convert(checkpoint, entries, output, options.force, start)
     changed = sum(entry is not checkpoint.entries.get(name) for name, entry in entries.items())
     sizes = f"{size_text(_total(checkpoint.entries))} to {size_text(_total(entries))}"
-    lines = [
-        f"{options.output}: {options.run.__name__}d {changed} of {len(entries)} tensors, {sizes}"
-    ]
-    if names := converting.left_out(checkpoint, options.output):
+    lines = [f"{output}: {options.run.__name__}d {changed} of {len(entries)} tensors, {sizes}"]
+    if names := converting.left_out(checkpoint, output):
         lines.append(f"not copied: {', '.join(names)}")
     return "\n".join(map(printable, lines))
 

@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core
+from .._arrays import parse_device
 from .._core import Error
 from .._graph import Graph
 from .output import print_json, printable, size_text
@@ -36,6 +37,7 @@ def _answers(graph: Graph, device: str, forced: str | None) -> dict[str, dict[st
 
 def run(options: argparse.Namespace) -> None:
     """Show a graph's plans, and why each engine took or declined it."""
+    parse_device(options.device)
     with options.graph.open("rb") as stream:
         # One byte past the limit is enough to be refused.
         text = stream.read(_MOST_BYTES + 1)

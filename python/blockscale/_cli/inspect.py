@@ -11,6 +11,7 @@ from .._arrays import Array
 from .._checkpoints import recoding, roles
 from .._checkpoints.entries import Entry, fault
 from .._checkpoints.opening import Checkpoint
+from .._core import Error
 from .._tensor import Tensor
 from .output import print_json, print_table, size_text
 
@@ -90,6 +91,10 @@ def run(options: argparse.Namespace) -> None:
     checkpoint = Checkpoint(options.checkpoint)
     rows = {name: _described(name, checkpoint.entries[name]) for name in sorted(checkpoint.entries)}
     has_errors = options.against is not None
+    if has_errors and not any(entry.layout for entry in checkpoint.entries.values()):
+        raise Error(
+            f"{options.checkpoint}: nothing in it is quantized; --against takes the original"
+        )
     for name, errors in _compared(checkpoint, Checkpoint(options.against)) if has_errors else ():
         rows[name] |= errors
     totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)

@@ -154,7 +154,9 @@ def _match_rest(
     values: dict[int, str] = {}
     for name, value in tensors.items():
         if name not in state:
-            raise Error(f"tensor {name!r} has no place in the model")
+            is_state = name.rpartition(".")[2].startswith("weight_")
+            hint = "; for a quantized model, give tensors_of(model)" if is_state else ""
+            raise Error(f"tensor {name!r} has no place in the model{hint}")
         _check_shape(name, value, state[name])
         is_float = isinstance(value, Tensor) or "float" in str(value.dtype)
         if state[name].is_floating_point() and not is_float:
@@ -236,6 +238,8 @@ def load_into(
             for have, want in zip(weights, candidate.weights, strict=True):
                 _check_shape(name, have, want)
             swaps.append((candidate, weights))
+        if activations is not None and not swaps:
+            raise Error("it has no quantized layer to take activations; quantize_ makes those")
         replaced = {
             id(each)
             for candidate, _ in swaps

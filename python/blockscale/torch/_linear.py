@@ -191,8 +191,8 @@ class Linear(Layer, torch.nn.Linear):
 
     _rank = 2
 
-    def forward(self, x: torch.Tensor) -> Any:
-        return self._product(x, bias=self.bias)
+    def forward(self, input: torch.Tensor) -> Any:
+        return self._product(input, bias=self.bias)
 
 
 class GroupedLinear(Layer):

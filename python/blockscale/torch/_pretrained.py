@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,14 @@ def _parameters_on_meta() -> Iterator[None]:
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
+
+
+@contextlib.contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers raises many kinds for a bad field.
+        raise Error(f"{file}: transformers cannot use it: {error!r}") from error
 
 
 def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
@@ -80,13 +89,16 @@ def from_pretrained(
     settings = model_config.ModelConfig(path)
     if not settings.fields:
         raise Error(f"{settings.file}: there is no such file")
-    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    with _blaming(settings.file):
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    if not isinstance(config.architectures or [], list):
+        raise refusal(f"{settings.file}: architectures", config.architectures, "a list")
     for each in (config, config.get_text_config()):
         vars(each).pop(model_config.KEY, None)
     architecture: Any = getattr(transformers, (config.architectures or [""])[0], None)
     if not hasattr(architecture, "_from_config"):
         raise Error(f"{settings.file}: transformers has no architecture {config.architectures}")
-    with _parameters_on_meta():
+    with _blaming(settings.file), _parameters_on_meta():
         model = architecture._from_config(config, dtype=dtype)
     _keep_in_float32(model, dtype)
     found = candidates(model)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._arrays import NUMPY, is_tracing, torch_kind
+from .._arrays import NUMPY, is_tracing, torch_kind, type_name
 from .._checkpoints import extension
 from .._core import Error
 from .._prepare import prepare
@@ -18,8 +18,8 @@ _BUFFERS = ("_codes", "_scales", "_factor")
 
 def as_torch(name: str, weight: object, rank: int) -> Tensor:
     if not isinstance(weight, Tensor) or weight.ndim != rank:
-        what = weight if isinstance(weight, Tensor) else f"of type {type(weight).__name__}"
-        raise Error(f"{name} is {what}; expected a Tensor with {rank} axes")
+        what = weight if isinstance(weight, Tensor) else f"of type {type_name(weight)}"
+        raise Error(f"{name} is {what}; expected a Tensor with {rank} axes, as from bs.quantize")
     return weight._as_kind(torch_kind(weight._kind.device)) if weight._kind is NUMPY else weight
 
 
