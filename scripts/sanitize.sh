@@ -29,8 +29,9 @@ case $kind in
     ;;
   thread)
     # Only LLVM's OpenMP tells the sanitizer of its barriers.
-    build_with clang++-22 -fsanitize=thread blockscale_tests
-    TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" OMP_NUM_THREADS=4 \
+    build_with clang++-22 "-fsanitize=thread -Wno-deprecated-declarations" blockscale_tests
+    OMP_TOOL_LIBRARIES=$(dirname "$(realpath "$(command -v clang++-22)")")/../lib/libarcher.so \
+      TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" OMP_NUM_THREADS=4 \
       "$build/tests/cpp/blockscale_tests" --gtest_brief=1
     ;;
   fuzz)

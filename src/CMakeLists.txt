@@ -71,9 +71,9 @@ target_compile_options(blockscale_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 set_source_files_properties(runtime/device.cpp PROPERTIES
   COMPILE_DEFINITIONS BLOCKSCALE_VERSION="${PROJECT_VERSION}")
-# Highway's own assertions would need its library.
+# Highway's own assertions would need its library, and its emulated vectors lose FP16's Inf and NaN.
 set_source_files_properties(engines/cpu/kernels.cpp PROPERTIES COMPILE_DEFINITIONS
-  "HWY_IS_DEBUG_BUILD=0;HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR)")
+  "HWY_IS_DEBUG_BUILD=0;HWY_BROKEN_EMU128=1;HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_SCALAR)")
 # Highway's vectors can go into std::array only if both have one target. No cipher is ever run.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   set_source_files_properties(engines/cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS -march=armv8-a+crypto)
