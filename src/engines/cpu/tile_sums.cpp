@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <vector>
 
 #include "engines/cpu/panel_product.hpp"
@@ -118,16 +119,23 @@ class TileSummer {
 
   // False if a sum or a factor has left FP32's range where the real sum may not have.
   bool apply_late_globals() const {
-    std::vector<float> of_columns(tile_.columns, late_global_of(b_, 0));
-    for (int column = 1; b_.job.operand.global.down.stride != 0 && column < tile_.columns; ++column)
+    const bool varies = b_.job.operand.global.down.stride != 0;
+    std::vector<float> of_columns(varies ? tile_.columns : 1);
+    for (int column = 0; column < std::ssize(of_columns); ++column)
       of_columns[column] = late_global_of(b_, column);
+    std::vector<float> factors(tile_.columns);
     uint32_t unfit = 0;
     for (int row = 0; row < tile_.rows; ++row) {
-      const float of_row = late_global_of(a_, row);
+      if (row == 0 || a_.job.operand.global.down.stride != 0) {
+        const float of_row = late_global_of(a_, row);
+        for (size_t column = 0; column < of_columns.size(); ++column)
+          factors[column] = checked_product(of_row, of_columns[column], unfit);
+        if (!varies) std::ranges::fill(factors, float{factors[0]});
+      }
       float* sums = sums_.row(row);
       for (int column = 0; column < tile_.columns; ++column) {
-        unfit |= static_cast<uint32_t>(magnitude_bits(sums[column]) >= kInfinityBits);
-        sums[column] *= checked_product(of_row, of_columns[column], unfit);
+        unfit |= static_cast<uint32_t>(!(std::abs(sums[column]) < float_of(kInfinityBits)));
+        sums[column] *= factors[column];
       }
     }
     return unfit == 0 || (!lacks_global(a_) && !lacks_global(b_));
