@@ -63,7 +63,8 @@ bool pack_rows(const Kernels& kernels, const Side& side, Word* words, int64_t pi
   return fits;
 }
 
-// For one strip's depth. Rows past the tile hold leftovers, whose sums are never read.
+// For one strip's depth. Rows past the tile are zero, though their sums are never read: leftovers
+// may be subnormal, and Intel's processors multiply those very slowly.
 bool pack_panels(const Kernels& kernels, const Side& side, int width, Word* panels,
                  int64_t panel_size) {
   const int words = words_of(side);
@@ -73,15 +74,23 @@ bool pack_panels(const Kernels& kernels, const Side& side, int width, Word* pane
     for (int row = 0; row < side.job.rows; row += width, panels += panel_size) {
       const Side part = part_of(side, row, width, 0, side.job.depth);
       fits &= pack_rows(kernels, part, along, kStripPitch);
+      const int64_t read_rows = std::min<int64_t>(width, round_up(part.job.rows, kLineWords));
+      for (int64_t past = part.job.rows; past < read_rows; ++past)
+        std::fill_n(along + past * kStripPitch, words, 0);
       kernels.transpose(along, kStripPitch, panels, width, rows_of(part), words);
     }
     return fits;
   }
   // One panel needs no copy.
-  if (side.job.rows <= width) return pack_across(kernels, side, panels, width);
+  if (side.job.rows <= width) {
+    if (side.job.rows < width) std::fill_n(panels, words * width, 0);
+    return pack_across(kernels, side, panels, width);
+  }
   constexpr int kDepth = 32;
   const int64_t pitch = round_up(side.job.rows, kPadding) + kLineWords;
   Word* across = staging.reserve(kDepth * pitch);
+  for (Word* line = across; line != across + kDepth * pitch; line += pitch)
+    std::fill(line + side.job.rows, line + round_up(side.job.rows, width), 0);
   for (int k = 0; k < side.job.depth; k += kDepth) {
     const Side part = part_of(side, 0, side.job.rows, k, kDepth);
     fits &= pack_across(kernels, part, across, pitch);
@@ -139,6 +148,7 @@ bool multiply_panels(const Kernels& kernels, const Microkernel& kernel, const Si
         if (!pack_rows(kernels, part, strip, kStripPitch)) return false;
         for (int64_t row = 0; padded > words && row < part.job.rows; ++row)
           std::fill_n(strip + row * kStripPitch + words, padded - words, 0);
+        if (part.job.rows % 2 != 0) std::fill_n(strip + part.job.rows * kStripPitch, padded, 0);
         Lookahead lookahead = lookahead_for(part_of(strips, first + height, height, k, step));
         for (int row = 0; row < part.job.rows; row += kernel.rows) {
           kernel.multiply({std::min(kernel.rows, rows_of(part) - row), columns, padded,
