@@ -53,9 +53,13 @@ def as_global_scale(value: Any, kind: Kind, form: Format, shape: Shape, axis: in
     if not form.has_global_scale:
         raise refusal("global_scale", value, f"None, since {form.name} has no global scale")
     if isinstance(value, numbers.Real):
-        if not value <= float(np.finfo(np.float32).max) or value < 2.0**-149:
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
+        if not 2.0**-149 <= number <= float(np.finfo(np.float32).max):
             raise refusal("global_scale", value, "a finite, positive float32")
-        return kind.full((), float(value))
+        return kind.full((), number)
     own = kind_of("global_scale", value)
     require_device("global_scale", own, kind.device)
     layout = own.layout("global_scale", value)

@@ -181,3 +181,9 @@ def test_both_nodes_in_each_direction(tuned, form, dtype, x_across, y_across, rn
         assert np.array_equal(oracle.decode(dtype, got[2]), wanted, equal_nan=True)
         if tuned.device == "cuda" and gap == 0:
             assert "general" not in graph_oracle.build(tuned, whole).steps[0]
+
+
+@pytest.mark.parametrize("value", [np.float16(0), np.float16("inf"), 10**400, -(10**400), np.nan])
+def test_a_global_scale_that_is_no_positive_float32(value):
+    with pytest.raises(bs.Error, match="a finite, positive float32"):
+        bs.quantize(np.ones((1, 16), np.float32), "nvfp4", global_scale=value)
