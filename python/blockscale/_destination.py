@@ -1,6 +1,6 @@
 """Where a quantized result goes: a new Tensor, or the caller's `out`."""
 
-from ._arrays import Array, Kind, require_device
+from ._arrays import Array, Kind, require_device, type_name
 from ._core import Error
 from ._formats import Format
 from ._recipe import Quantized
@@ -10,7 +10,7 @@ from ._tensor import Tensor
 def check_out(out: object, form: Format, wanted: Quantized, device: int) -> Tensor:
     """Checks that `out` can take a result whose layout, if it were new, would be `wanted`."""
     if not isinstance(out, Tensor):
-        raise Error(f"out is of type {type(out).__name__}; expected a {form.name} Tensor")
+        raise Error(f"out is of type {type_name(out)}; expected a {form.name} Tensor")
     require_device("out", out._kind, device)
 
     def traits(name: str, layout: Quantized) -> dict[str, object]:

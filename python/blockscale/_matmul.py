@@ -165,7 +165,7 @@ def _run(options: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
         is_linear,
         offsets_layout,
         input_format,
-        one_of("input_rule", input_rule, input_format.rules if input_format else RULES),
+        one_of("input_rule", input_rule, input_format.rules if input_format else RULES[:1]),
         bias_layout,
         None if activation is None else one_of("activation", activation, ACTIVATIONS),
         alpha,

@@ -2,7 +2,7 @@ import math
 import weakref
 
 from . import _core
-from ._arrays import CPU, Array, TorchKind
+from ._arrays import CPU, Array, TorchKind, type_name
 from ._core import Error
 from ._layout import Shape, replaced
 from ._tensor import Tensor
@@ -19,7 +19,7 @@ folded_at: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDiction
 def prepare(w: Tensor) -> Tensor:
     """Lays weights out for their device, once. The values stay the same, for every batch size."""
     if not isinstance(w, Tensor):
-        raise Error(f"w is of type {type(w).__name__}; expected a Tensor, as quantize returns")
+        raise Error(f"w is of type {type_name(w)}; expected a Tensor, as quantize returns")
     if w._current_fold() is not None:
         return w
     w, kind = w.unswizzled(), w._kind

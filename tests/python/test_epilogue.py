@@ -187,9 +187,8 @@ def test_a_quantized_result(route, form, activation, shape, rng):
     for have, want in ((out.data, wanted.data), (out.scales, wanted.scales)):
         np.testing.assert_array_equal(oracle.to_numpy(have), oracle.to_numpy(want))
     steps = plans[0].steps
-    assert (len(steps) == 1) == (
-        form != "nvfp4" and "cuBLASLt" not in steps[0] and "then" not in steps[0]
-    )
+    is_separate = "cuBLASLt" in steps[0] or (is_general(steps[0]) and activation is not None)
+    assert (len(steps) == 1) == (form != "nvfp4" and not is_separate)
 
 
 def assert_quantizes_its_own_results(multiply, form):

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from .. import _matmul
-from .._arrays import kind_of
+from .._arrays import kind_of, type_name
 from .._checks import one_of
 from .._core import Error
 from .._formats import RULES, format_named
@@ -111,7 +111,7 @@ def linear(
 ) -> Any:
     """bs.linear, or with `offsets` bs.grouped_linear, with gradients for x and the bias."""
     if not isinstance(x, torch.Tensor):
-        raise Error(f"x is of type {type(x).__name__}; expected a PyTorch array")
+        raise Error(f"x is of type {type_name(x)}; expected a PyTorch array")
     if (dtype := autocast_dtype(x)) != x.dtype:
         x = x.to(dtype)
     options = {"quantize_input": quantize_input, "input_rule": input_rule, "out_dtype": out_dtype}
