@@ -8,6 +8,7 @@ add_library(blockscale_objects OBJECT
   engines/cpu/elementwise.cpp
   engines/cpu/epilogue.cpp
   engines/cpu/kernels.cpp
+  engines/cpu/late_scales.cpp
   engines/cpu/matmul.cpp
   engines/cpu/panel_product.cpp
   engines/cpu/route.cpp

@@ -111,7 +111,7 @@ Kernels make_kernels(std::string_view name, [[maybe_unused]] bool has_vnni = fal
   Kernels kernels{name,           load_line,       store_line,   prefetch_line,
                   apply_epilogue, quantize_values, dequantize,   quantize,
                   pointwise,      largest_finite,  pack_along_k, pack_across_k,
-                  transpose,      copy_panel};
+                  transpose,      copy_panel,      add_scaled};
   kernels.fp32 = float_kernel<Fp32MultiplyAdd>();
 #if HWY_TARGET != HWY_SCALAR
   kernels.has_tame_scales = has_tame_scales;

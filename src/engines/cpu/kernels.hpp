@@ -109,6 +109,19 @@ struct Products {
   bool accumulates;
 };
 
+// sums[rows][columns] = or += values * of_rows * of_columns. Columns go in whole vectors.
+struct ScaledSums {
+  int rows;
+  int columns;
+  const float* values;
+  int64_t pitch;
+  const float* of_rows;
+  const float* of_columns;
+  float* sums;
+  int64_t sums_pitch;
+  bool accumulates;
+};
+
 // A few packed rows times many that are decoded in registers, and so read only once.
 struct Stream {
   PackJob decoded;
@@ -165,6 +178,7 @@ struct Kernels {
                     int columns);
   // `words` rows of a panel's width.
   void (*copy_panel)(const Word* from, int64_t pitch, Word* to, int width, int words);
+  void (*add_scaled)(const ScaledSums& job);
   // For operands that pass can_decode(); null without vectors. The second writes words[row][k] and
   // leaves global scales out. What it and streams give holds only if the first is true.
   bool (*has_tame_scales)(const PackJob& job);

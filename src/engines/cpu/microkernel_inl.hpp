@@ -118,3 +118,23 @@ void multiply(const Products& p, Lookahead& lookahead) {
     });
   }
 }
+
+void add_scaled(const ScaledSums& job) {
+  const Tag d;
+  const auto for_each_vector = [job, d](const auto& earlier) BLOCKSCALE_INLINED {
+    for (int64_t row = 0; row < job.rows; ++row) {
+      const Vector of_row = hn::Set(d, job.of_rows[row]);
+      const float* values = job.values + row * job.pitch;
+      float* sums = job.sums + row * job.sums_pitch;
+      for (int64_t at = 0; at < job.columns; at += kLanes) {
+        const Vector factor = hn::Mul(of_row, hn::LoadU(d, job.of_columns + at));
+        hn::StoreU(hn::MulAdd(hn::LoadU(d, values + at), factor, earlier(sums + at)), d, sums + at);
+      }
+    }
+  };
+  if (job.accumulates) {
+    for_each_vector([d](const float* sums) BLOCKSCALE_INLINED { return hn::LoadU(d, sums); });
+  } else {
+    for_each_vector([d](const float*) BLOCKSCALE_INLINED { return hn::Zero(d); });
+  }
+}

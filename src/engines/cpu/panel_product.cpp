@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engines/cpu/late_scales.hpp"
 #include "engines/cpu/tiling.hpp"
 
 namespace blockscale::cpu {
@@ -45,7 +46,7 @@ Lookahead lookahead_for(const Side& side) {
 
 // To words[k][row].
 bool pack_across(const Kernels& kernels, const Side& side, Word* words, int64_t pitch) {
-  if (!side.is_decoded) return kernels.pack_across_k(side.job, words, pitch);
+  if (!side.is_decoded) return kernels.pack_across_k(job_to_pack(side), words, pitch);
   kernels.decode_across_k(side.job, words, pitch);
   return true;
 }
@@ -53,8 +54,8 @@ bool pack_across(const Kernels& kernels, const Side& side, Word* words, int64_t 
 // To words[row][k].
 bool pack_rows(const Kernels& kernels, const Side& side, Word* words, int64_t pitch) {
   if (side.runs_along_k) {
-    if (!side.is_decoded) return kernels.pack_along_k(side.job, words, pitch);
-    kernels.decode(side.job, words, pitch);
+    if (!side.is_decoded) return kernels.pack_along_k(job_to_pack(side), words, pitch);
+    kernels.decode(job_to_pack(side), words, pitch);
     return true;
   }
   Word* across = staging.reserve(round_up(words_of(side), kPadding) * kRowsAcross);
@@ -151,10 +152,23 @@ bool multiply_panels(const Kernels& kernels, const Microkernel& kernel, const Si
         if (part.job.rows % 2 != 0) std::fill_n(strip + part.job.rows * kStripPitch, padded, 0);
         Lookahead lookahead = lookahead_for(part_of(strips, first + height, height, k, step));
         for (int row = 0; row < part.job.rows; row += kernel.rows) {
-          kernel.multiply({std::min(kernel.rows, rows_of(part) - row), columns, padded,
-                           strip + row * kStripPitch, layer, width, panel_size,
-                           sums.row(first + row), sums.pitch, k > 0},
-                          lookahead);
+          const Products products{std::min(kernel.rows, rows_of(part) - row),
+                                  columns,
+                                  padded,
+                                  strip + row * kStripPitch,
+                                  layer,
+                                  width,
+                                  panel_size,
+                                  sums.row(first + row),
+                                  sums.pitch,
+                                  k > 0};
+          if (!strips.defers_scales && !panels.defers_scales) {
+            kernel.multiply(products, lookahead);
+          } else if (!multiply_with_late_scales(kernels, kernel, products,
+                                                part_of(part, row, kernel.rows, 0, step),
+                                                part_of(panels, 0, columns, k, step), lookahead)) {
+            return false;
+          }
         }
         return true;
       });

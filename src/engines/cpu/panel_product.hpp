@@ -31,6 +31,7 @@ struct Side {
   PackJob job;
   bool runs_along_k;
   bool is_decoded;
+  bool defers_scales = false;  // See late_scales.hpp.
 };
 
 // Both return false, leaving the sums undefined, if a value does not fit the kernel's type.

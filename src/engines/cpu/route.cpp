@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engines/cpu/decodable.hpp"
+#include "engines/cpu/late_scales.hpp"
 #include "problem/widening.hpp"
 
 namespace blockscale::cpu {
@@ -26,6 +27,26 @@ bool are_small_integers(const Operand& strips, const Operand& panels, const Shap
   using enum DataType;
   return is_mx(strips, shape) && is_mx(panels, shape) && strips.data.type == FP4_E2M1 &&
          (panels.data.type == FP4_E2M1 || panels.data.type == MXINT8);
+}
+
+// It pays for a pass over each block's sums with BF16 products, or with faster packing.
+void defer_scales(const MatmulProblem& problem, const Kernels& kernels, int64_t m, Route& route) {
+  constexpr int64_t kMostRowsBesideDecoder = 256;
+  const Shape& shape = problem.shape;
+  const auto is_narrow = [&](const Operand& operand) {
+    return can_defer_scales(operand, shape) || significant_bits(operand, shape) <= kBfloat16Bits;
+  };
+  if (kernels.bf16.multiply != nullptr && is_narrow(problem.a) && is_narrow(problem.b))
+    route.kernel = &kernels.bf16;
+  const auto defer = [&](const Operand& operand, int64_t rows, int64_t others, Reading& reading) {
+    if (!can_defer_scales(operand, shape)) return;
+    const bool decodes = kernels.decode != nullptr &&
+                         has_decodable_codes(operand.data, operand_shape(problem, operand, rows));
+    if (route.kernel == &kernels.bf16 || (decodes && others <= kMostRowsBesideDecoder))
+      reading = {decodes ? Decoding::kAlongK : Decoding::kNone, true};
+  };
+  defer(problem.a, problem.m(), problem.n(), route.a);
+  defer(problem.b, problem.n(), m, route.b);
 }
 
 }  // namespace
@@ -73,8 +94,10 @@ Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t
     return !route.streams && decodes(can_decode_across, operand, rows) ? Decoding::kAcrossK
                                                                        : Decoding::kNone;
   };
-  route.a = decoding_of(decodes_a, a, problem.m());  // A group starts anywhere in all the rows.
-  route.b = decoding_of(decodes_b, b, n);
+  route.a.decoding =
+      decoding_of(decodes_a, a, problem.m());  // A group starts anywhere in all the rows.
+  route.b.decoding = decoding_of(decodes_b, b, n);
+  if (!route.streams && route.kernel == &kernels.fp32) defer_scales(problem, kernels, m, route);
   return route;
 }
 
@@ -82,7 +105,8 @@ std::string describe(const Route& route) {
   const Packing packing = route.kernel->panel_packing;
   const char* type =
       packing == Packing::kFloats ? "fp32" : (packing == Packing::kPairs ? "bf16" : "integers");
-  return std::string(route.streams ? "decoded in registers as " : "packed as ") + type;
+  return std::string(route.streams ? "decoded in registers as " : "packed as ") + type +
+         (route.a.defers_scales || route.b.defers_scales ? ", scaled block by block" : "");
 }
 
 }  // namespace blockscale::cpu

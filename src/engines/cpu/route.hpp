@@ -10,12 +10,17 @@ namespace blockscale::cpu {
 // Which way an operand's vector decoder runs, if it has one.
 enum class Decoding : uint8_t { kNone, kAlongK, kAcrossK };
 
+struct Reading {
+  Decoding decoding = Decoding::kNone;
+  bool defers_scales = false;  // See late_scales.hpp.
+};
+
 struct Route {
   const Microkernel* kernel = nullptr;
   // For tiles whose values the first cannot hold, ahead of the slow ways that hold any.
   const Microkernel* second_kernel = nullptr;
-  Decoding a = Decoding::kNone;
-  Decoding b = Decoding::kNone;
+  Reading a;
+  Reading b;
   // Whether the strips are rows of b, and the panels hold a. The sums then come out transposed.
   bool is_turned = false;
   bool streams = false;  // The strips' operand is decoded in registers.

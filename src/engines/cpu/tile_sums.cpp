@@ -39,9 +39,11 @@ class TileSummer {
     const bool is_integer = route_.second_kernel != nullptr;
     const bool has_integers = is_integer && a_.is_decoded && b_.is_decoded;
     if (!multiply(is_integer && !has_integers ? *route_.second_kernel : *route_.kernel)) {
-      // The general packer keeps values under a global scale near their real size.
-      a_.is_decoded &= !has_global(a_);
-      b_.is_decoded &= !has_global(b_);
+      // The general packer keeps values under a global or FP32 scale near their real size.
+      for (Side* side : {&a_, &b_}) {
+        side->is_decoded &= !has_global(*side) && !side->defers_scales;
+        side->defers_scales = false;
+      }
       if (!multiply(kernels_.fp32)) multiply_in_fp64();
     }
     if (problem_.bias.is_present()) {
@@ -59,10 +61,14 @@ class TileSummer {
 
  private:
   // A stream's scales are checked after it, which has brought them into the cache.
-  Side side_of(const Operand& operand, int64_t first_row, int rows, Decoding decoding,
+  Side side_of(const Operand& operand, int64_t first_row, int rows, Reading reading,
                bool is_streamed) const {
     const PackJob job{matrix_at(operand, problem_.shape, tile_.batch), first_row, rows,
                       tile_.first_k, tile_.depth};
+    const Decoding decoding = reading.decoding;
+    if (reading.defers_scales)
+      return {job, runs_along_k(operand, problem_.shape) || decoding != Decoding::kNone,
+              decoding != Decoding::kNone, true};
     if (decoding == Decoding::kAlongK)
       return {job, true, is_streamed || kernels_.has_tame_scales(job)};
     if (decoding == Decoding::kAcrossK && first_row % kBlock == 0 && rows % kBlock == 0)
@@ -79,11 +85,13 @@ class TileSummer {
   // Decoders leave all of a global scale for later, and the general packer only its fraction.
   static bool lacks_global(const Side& side) { return side.is_decoded && has_global(side); }
 
-  // Sums must be normal numbers wherever late global scales could make them so.
+  // Sums must be normal numbers wherever late scales could make them so.
   float smallest_beside(const Side& other, const Microkernel& kernel) const {
     if (lacks_global(other)) return 0x1p-108F;
     const bool flushes = kernel.panel_packing == Packing::kPairs;
-    return flushes && (has_late_global(a_) || has_late_global(b_)) ? 0x1p-55F : 0x1p-126F;
+    if (flushes && (has_late_global(a_) || has_late_global(b_) || other.defers_scales))
+      return 0x1p-55F;
+    return other.defers_scales ? 0x1p-108F : 0x1p-126F;
   }
 
   // Returns false, leaving the sums undefined, if a value does not fit.
@@ -108,7 +116,9 @@ class TileSummer {
                          reinterpret_cast<Word*>(sums_.first), sums_.pitch, tile_.columns,
                          tile_.rows);
     }
-    return (!has_late_global(a_) && !has_late_global(b_)) || apply_late_globals();
+    if (!has_late_global(a_) && !has_late_global(b_) && !a_.defers_scales && !b_.defers_scales)
+      return true;
+    return apply_late_globals();
   }
 
   static float late_global_of(const Side& side, int64_t index) {
@@ -138,7 +148,10 @@ class TileSummer {
         sums[column] *= factors[column];
       }
     }
-    return unfit == 0 || (!lacks_global(a_) && !lacks_global(b_));
+    const auto is_real_sized = [](const Side& side) {
+      return !lacks_global(side) && !side.defers_scales;
+    };
+    return unfit == 0 || (is_real_sized(a_) && is_real_sized(b_));
   }
 
   // Real values for any scales: values[i * step] for i below `depth`.
