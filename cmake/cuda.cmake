@@ -22,6 +22,11 @@ endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
 endif()
+# Hopper has kernels of its own for the portable ones, and compiles their PTX if it is asked to.
+set(BLOCKSCALE_PORTABLE_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
+if(80 IN_LIST CMAKE_CUDA_ARCHITECTURES)
+  list(REMOVE_ITEM BLOCKSCALE_PORTABLE_ARCHITECTURES 90-real)
+endif()
 enable_language(CUDA)
 # CMake learnt this flag in 3.25.2; Debian 12 has 3.25.1.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

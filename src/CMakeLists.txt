@@ -19,6 +19,7 @@ add_library(blockscale_objects OBJECT
   engines/cuda/kernels/sheet.cpp
   engines/cuda/route_choice.cpp
   engines/cuda/tiled/split.cpp
+  engines/cuda/vendor_product.cpp
   engines/engines.cpp
   engines/gpu_runtime.cpp
   engines/hip/hip_runtime.cpp
@@ -90,10 +91,10 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/driver.cpp
     engines/cuda/fold/route.cpp
     engines/cuda/fused/finish.cu
-    engines/cuda/fused/portable_product.cu
     engines/cuda/fused/route.cpp
     engines/cuda/fused/token_copy.cu
     engines/cuda/kernels/elementwise.cu
+    engines/cuda/kernels/factor_tables.cu
     engines/cuda/kernels/general_matmul.cu
     engines/cuda/kernels/quantize.cu
     engines/cuda/kernels/widen.cu
@@ -117,9 +118,14 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/fused/single_product.cu
     engines/cuda/tiled/widened_product.cu)
   set_target_properties(blockscale_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_include_directories(blockscale_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include .)
-  target_compile_options(blockscale_hopper PRIVATE ${cuda_options})
-  target_link_libraries(blockscale_objects PUBLIC blockscale_hopper CUDA::cudart_static)
+  add_library(blockscale_portable STATIC engines/cuda/fused/portable_product.cu)
+  set_target_properties(blockscale_portable PROPERTIES
+    CUDA_ARCHITECTURES "${BLOCKSCALE_PORTABLE_ARCHITECTURES}")
+  foreach(kernels IN ITEMS blockscale_hopper blockscale_portable)
+    target_include_directories(${kernels} PRIVATE ${PROJECT_SOURCE_DIR}/include .)
+    target_compile_options(${kernels} PRIVATE ${cuda_options})
+  endforeach()
+  target_link_libraries(blockscale_objects PUBLIC blockscale_hopper blockscale_portable CUDA::cudart_static)
   set_source_files_properties(engines/lt/cublaslt.cpp PROPERTIES
     COMPILE_DEFINITIONS BLOCKSCALE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 else()

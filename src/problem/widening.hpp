@@ -27,9 +27,10 @@ struct SplitGlobal {
   float late;
 };
 
+// The late part is at least 1 and less than 2 in size, whatever the scale.
 BLOCKSCALE_INLINE SplitGlobal split_global(float global) {
   int exponent = exponent_of(global);
-  if (global == 0 || exponent == 128) exponent = 0;
+  if (global == 0 || exponent == 128) return {global, 1};
   if (exponent == -127) exponent = exponent_of(global * 0x1p24F) - 24;
   // Two factors, since a subnormal global scale's exponent is past FP32's own.
   const int half = exponent / 2;

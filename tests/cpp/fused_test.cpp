@@ -19,12 +19,13 @@ constexpr DeviceInfo kA100{0, 80, 108, 163 << 10};
 constexpr DeviceInfo kL4{0, 89, 58, 99 << 10};
 
 TEST(FusedDecoding, EveryCodeIsExactUnderEveryScaleOfTheWindow) {
+  constexpr int kRoom = 6;
   for (const DataType wide_type : {BFLOAT16, HALF}) {
     for (const DataType type : {FP4_E2M1, FP6_E2M3, FP6_E3M2, FP8_E4M3, FP8_E5M2}) {
       const TypeInfo wide = type_info(wide_type);
       const TypeInfo element = type_info(type);
-      const Decoding decoding(type, wide_type);
-      ASSERT_GT(decoding.window_span, 4);
+      const Decoding decoding(type, wide_type, kRoom, wide_type == HALF ? 2 : 0);
+      ASSERT_GE(decoding.window_span, kLeastWindowSpan);
       for (uint32_t code = 0; code < 1U << element.bits; ++code) {
         const uint32_t top = code << (8 - element.bits);
         const uint32_t extended = top < 0x80 ? top : top | 0xff00;
@@ -34,7 +35,9 @@ TEST(FusedDecoding, EveryCodeIsExactUnderEveryScaleOfTheWindow) {
         for (int above = 0; above <= decoding.window_span && std::isfinite(value); ++above) {
           const float product = std::ldexp(decode(wide, raw), decoding.least_factor + above);
           ASSERT_EQ(decode(wide, encode(wide, product)), product);
-          ASSERT_EQ(std::ldexp(double{product}, decoding.unit_exponent(decoding.window_low)),
+          ASSERT_TRUE(product == 0 || std::abs(product) >= std::ldexp(1., 1 - wide.bias - kRoom));
+          ASSERT_EQ(std::ldexp(double{product},
+                               decoding.unit_exponent(decoding.window_low) + decoding.token_lift),
                     std::ldexp(value, decoding.window_low + above - 127));
         }
       }

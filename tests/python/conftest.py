@@ -23,7 +23,9 @@ CPU_FLAGS = {
     "portable": "",
 }
 # The tests' problems are small, so the routes for large ones are asked for by name.
-CUDA_ROUTES = [f"cuda-{name}" for name in ("fold", "fused", "direct", "tiled", "widened")]
+CUDA_ROUTES = [
+    f"cuda-{name}" for name in ("fold", "fused", "direct", "tiled", "widened", "unaligned")
+]
 CUDA_TARGETS = ["cuda", *CUDA_ROUTES, "reference-cuda"]
 TARGETS = ["reference", *(f"cpu-{isa}" for isa in CPU_FLAGS), *CUDA_TARGETS]
 

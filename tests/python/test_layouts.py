@@ -13,7 +13,7 @@ from conftest import make_target
 BF16 = ml_dtypes.bfloat16
 
 
-@pytest.fixture(params=["cpu", "cuda-direct", "cuda-tiled", "cuda-widened"])
+@pytest.fixture(params=["cpu", "cuda-direct", "cuda-tiled", "cuda-widened", "cuda-unaligned"])
 def general(request, monkeypatch):
     yield from make_target(request.param, monkeypatch)
 

@@ -158,7 +158,19 @@ def test_the_gpu_works_without_cublaslt(gpu):
     assert run_python(code, **missing).startswith("32.0 matmul: direct")
     stepped = code.replace("x, w)", "x[:, ::2], w[:, :32])").replace("8, 32", "8, 64")
     output = run_python(stepped, **missing)
-    assert output.startswith("32.0 matmul: ") and "cuBLASLt" not in output
+    assert output.startswith("32.0 matmul: ") and "bf16, cuBLASLt" not in output
+
+
+def test_a_slow_step_names_the_missing_library(gpu):
+    code = """
+        import torch
+        x = torch.ones(2, 1, 8, 64, device="cuda")[..., ::2]
+        w = bs.quantize(torch.ones(3, 32, 8, device="cuda"), "mxfp4", axis=1)
+        with bs.record_plans() as plans:
+            print(bs.matmul(x, w)[1, 2, 7, 7].item(), plans[0].steps[0])
+    """
+    output = run_python(code, BLOCKSCALE_CUBLASLT="no-such-library.so")
+    assert output.startswith("32.0 matmul: general (cuBLASLt did not load")
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 32), (33, 33, 96), (512, 512, 4096)])

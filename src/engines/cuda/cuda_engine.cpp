@@ -57,8 +57,8 @@ constexpr std::string_view kPortable = "fused_portable";
 
 // The route that BLOCKSCALE_CUDA_ROUTE wants tried first, if any.
 std::string_view route_setting() {
-  const std::vector<std::string_view> names{"fold",   "fused", kPortable,
-                                            "direct", "tiled", "widened"};
+  const std::vector<std::string_view> names{"fold",  "fused",   kPortable,  "direct",
+                                            "tiled", "widened", "unaligned"};
   const char* setting = std::getenv("BLOCKSCALE_CUDA_ROUTE");
   if (setting == nullptr || *setting == '\0') return "";
   const auto found = std::ranges::find(names, setting);
@@ -70,6 +70,7 @@ std::string_view route_setting() {
 std::string_view name_of(RouteKind route) {
   if (route == RouteKind::kDirect) return "direct";
   if (route == RouteKind::kTiled) return "tiled";
+  if (route == RouteKind::kUnaligned) return "unaligned";
   return route == RouteKind::kFold ? "fold" : (route == RouteKind::kWidened ? "widened" : "fused");
 }
 
@@ -88,7 +89,7 @@ Answer plan_route(RouteKind route, const MatmulProblem& problem, const DeviceInf
     case RouteKind::kTiled:
       return tiled::plan_widened(problem, device);
     default:
-      return plan_widened(problem, device);
+      return plan_widened(problem, device, route == RouteKind::kWidened);
   }
 }
 
@@ -100,7 +101,7 @@ Step tuned_step(const MatmulProblem& problem, const Device& device) {
   std::ranges::stable_partition(
       routes, [&](const RouteEstimate& route) { return setting.starts_with(name_of(route.kind)); });
   const bool uses_wgmma = info.compute_capability == kHopper && setting != kPortable;
-  std::string reason = "it is too large for the other routes";
+  std::string reason;
   for (const RouteEstimate& route : routes) {
     const auto plan_it = [&](const MatmulProblem& each) {
       return plan_route(route.kind, each, info, uses_wgmma);
@@ -109,10 +110,12 @@ Step tuned_step(const MatmulProblem& problem, const Device& device) {
     if (std::holds_alternative<Declined>(answer) && problem.epilogue.is_present)
       answer = plan_with_separate_epilogue(problem, plan_it);
     if (Step* step = std::get_if<Step>(&answer)) return std::move(*step);
-    reason = std::get<Declined>(answer).reason;
+    // cuBLASLt's route takes the most, so its reason says the most.
+    if (reason.empty() || route.kind == RouteKind::kWidened)
+      reason = std::get<Declined>(answer).reason;
   }
   Step step = general_step(problem);
-  step.route += concat(" (", reason, ")");
+  step.route += concat(" (", reason.empty() ? "it is too large for the other routes" : reason, ")");
   return step;
 }
 

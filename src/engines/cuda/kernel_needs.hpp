@@ -30,25 +30,23 @@ inline bool has_aligned_rows(const View& view, const Shape& shape, int count = 1
          (shape.rows() == 1 || view.stride[shape.rank - 2] > 0);
 }
 
-// Whether cuBLASLt's fast kernels and the copy engine can use a matrix of `shape` where it lies.
-// They want addresses, pitches and contiguous extents in multiples of 16 bytes.
-inline bool is_vendor_layout(const View& view, const Shape& shape, bool is_row_major) {
+// Whether cuBLASLt and the copy engine can use a matrix of `shape` where it lies. The copy engine
+// and the fast kernels want pitches and contiguous extents in multiples of 8 elements.
+inline bool is_vendor_layout(const View& view, const Shape& shape, bool is_row_major,
+                             int alignment) {
   const int fast = shape.rank - (is_row_major ? 1 : 2);
   const int slow = shape.rank - (is_row_major ? 2 : 1);
+  // cuBLASLt judges all lines by the pitch.
+  const int64_t each =
+      std::max<int64_t>(alignment, std::gcd(std::max(view.stride[slow], shape.dims[fast]), 8));
   for (int axis = 0; axis < shape.rank; ++axis) {
     if (view.block[axis] != 1 || view.stride[axis] < 0 || view.stride[axis] >= int64_t{1} << 38)
       return false;
-    if (axis != fast && view.stride[axis] % 8 != 0) return false;
+    if (axis != fast && view.stride[axis] % each != 0) return false;
   }
   return view.slot >= 0 && view.alignment >= 16 && view.stride[fast] == 1 &&
-         shape.dims[fast] % 8 == 0 &&
+         shape.dims[fast] % alignment == 0 &&
          (shape.dims[slow] == 1 || view.stride[slow] >= shape.dims[fast]);
-}
-
-// The same for an operand, if the tensor cores take its type.
-inline bool can_stay_in_place(const Operand& operand, const Shape& shape) {
-  return !operand.scale.is_present() && !operand.global.is_present() && shape.columns() % 8 == 0 &&
-         is_vendor_layout(operand.data, shape, runs_along_k(operand, shape));
 }
 
 // Whether results can be stored eight at a time.

@@ -5,7 +5,9 @@
 #include "engines/cuda/fold/schedule.hpp"
 #include "engines/cuda/fused/tiling.hpp"
 #include "engines/cuda/kernel_needs.hpp"
+#include "engines/cuda/subnormals.hpp"
 #include "engines/cuda/tiled/split.hpp"
+#include "engines/cuda/vendor_product.hpp"
 #include "problem/widening.hpp"
 
 namespace blockscale::cuda {
@@ -37,6 +39,9 @@ double store_time(const MatmulProblem& problem) {
   return (quantizes ? 2.5 : 0) + each * static_cast<double>(problem.shape.volume());
 }
 
+// What the decoding kernels' own estimates leave out: batches of small tiles keep them waiting.
+double batch_factor(const MatmulProblem& problem) { return problem.shape.batches() > 1 ? 1.3 : 1; }
+
 double fold_time(const MatmulProblem& problem, const DeviceInfo& device) {
   const double weights =
       problem.b_table.view.is_present()
@@ -46,14 +51,16 @@ double fold_time(const MatmulProblem& problem, const DeviceInfo& device) {
          fold::choose_tiling(problem, device.multiprocessors / fold::kClusterSize).microseconds;
 }
 
-// A thread block copies each row, and slowly unless it has an MX format along K.
-double token_copy_time(const MatmulProblem& problem) {
+// A thread block copies each row, and slowly unless it has FP16 or an MX format along K.
+double token_copy_time(const MatmulProblem& problem, bool keeps_order) {
   const Operand& a = problem.a;
   const Shape shape = operand_shape(problem, a, problem.m());
   const auto rows = static_cast<double>(shape.batches() * shape.rows());
   const bool has_rows = has_aligned_rows(a.data, shape, kChunk);
-  if (has_rows && !a.scale.is_present()) return 0;
-  if (has_rows && is_mx(a, shape))
+  const bool is_lifted = a.data.type == DataType::HALF &&
+                         subnormal_excess(problem, a.data.type, problem.b, keeps_order) > 0;
+  if (has_rows && !a.scale.is_present() && !is_lifted) return 0;
+  if (has_rows && (is_mx(a, shape) || !a.scale.is_present()))
     return 1.5 + std::max(pass_time(problem, a, problem.m(), 16), 1e-3 * rows);
   return 4 + 4e-3 * rows + (has_rows ? 7e-6 : 14e-6) * static_cast<double>(shape.volume());
 }
@@ -64,12 +71,13 @@ double fused_time(const MatmulProblem& problem, const DeviceInfo& device) {
   const fused::Tiling tiling =
       choose_tiling(extents, device,
                     device.compute_capability == kHopper ? Flavour::kSingle : Flavour::kPortable);
-  return expected_microseconds(extents, tiling) + token_copy_time(problem) + store_time(problem);
+  return expected_microseconds(extents, tiling) +
+         token_copy_time(problem, uses_wgmma(tiling.flavour)) + store_time(problem);
 }
 
 // A second kernel that takes FP32 sums from memory.
 double finish_time(const MatmulProblem& problem) {
-  return 2.6 + 2e-6 * static_cast<double>(problem.shape.volume());
+  return 1.8 + 2e-6 * static_cast<double>(problem.shape.volume());
 }
 
 // The other routes run it on their sums, before they store them.
@@ -78,46 +86,56 @@ double separate_epilogue_time(const MatmulProblem& problem) {
 }
 
 double separate_quantize_time(const MatmulProblem& problem) {
-  return problem.c_target.is_present() ? 2.1 + 1.2e-6 * static_cast<double>(problem.shape.volume())
+  return problem.c_target.is_present() ? 1.6 + 1.2e-6 * static_cast<double>(problem.shape.volume())
                                        : 0;
 }
 
-// The kernel that writes the operands' terms.
-double widen_time(const MatmulProblem& problem, const std::array<Sheet, 2>& sheets) {
-  double bytes = 0;
-  for (const auto& [operand, sheet] :
-       {std::pair(&problem.a, sheets.data()), std::pair(&problem.b, &sheets[1])}) {
-    const Shape shape = operand_shape(problem, *operand, sheet->rows);
-    if (sheet->type != DataType::BFLOAT16 || !can_stay_in_place(*operand, shape))
-      bytes +=
-          static_cast<double>(shape.volume()) * (bit_width(sheet->type) / 8.0 + 2 * sheet->terms);
+// The kernels that write the operands' terms.
+double widen_time(const MatmulProblem& problem, const Sheets& sheets, std::array<bool, 2> stay) {
+  double time = 0;
+  for (size_t side = 0; side < sheets.size(); ++side) {
+    const Sheet& sheet = sheets[side];
+    if (stay[side] && !sheet.needs_check) continue;
+    const double bytes = bit_width(sheet.type) / 8.0 + (stay[side] ? 0 : 2 * sheet.terms);
+    const double each =
+        4.1e-7 * bytes + (sheet.has_column_factors ? 5.6e-7 : 0) + (sheet.is_packed ? 0 : 1.2e-7);
+    time += each * elements_of(problem, side == 0 ? problem.a : problem.b, sheet.rows);
   }
-  return bytes > 0 ? 3.4 + 4.4e-7 * bytes : 0;
+  const bool has_tables = sheets[0].has_factor_table() || sheets[1].has_factor_table();
+  return time > 0 ? 3.9 + (has_tables ? 2.1 : 0) + time : 0;
 }
 
-double widened_time(const MatmulProblem& problem) {
-  const std::array sheets{sheet_of(problem.a, operand_shape(problem, problem.a, problem.m())),
-                          sheet_of(problem.b, operand_shape(problem, problem.b, problem.n()))};
-  const bool is_half = sheets[0].type == DataType::HALF && sheets[1].type == DataType::HALF;
-  const auto products =
-      static_cast<double>(is_half ? 1 : term_pairs(sheets[0].terms, sheets[1].terms).size());
+// Of one product of terms. cuBLASLt's kernels for unaligned lines have large tiles and narrow
+// loads.
+double vendor_time(const MatmulProblem& problem, const VendorProduct& vendor) {
   const double bytes = 2 * (elements_of(problem, problem.a, problem.m()) +
                             elements_of(problem, problem.b, problem.n()));
-  const auto results = static_cast<double>(problem.shape.volume());
-  const auto k = static_cast<double>(problem.k);
-  const DataType type = problem.c.type;
-  const bool writes_c =
-      (type == DataType::FLOAT ||
-       (type == (is_half ? DataType::HALF : DataType::BFLOAT16) && products == 1)) &&
-      !problem.epilogue.is_present && !problem.a.global.is_present() &&
-      !problem.b.global.is_present() && problem.n() % kChunk == 0 &&
-      (sheets[0].along_k || problem.m() % kChunk == 0);
-  const double product = std::max(bytes / kReadBytes, 2 * results * k / kBfloat16Operations) +
-                         4.9e-7 * results * (writes_c ? bit_width(type) / 8 : 4) + 2.3 +
-                         1.3e-3 * std::min(k, 2048.);
+  const auto operations = [&](int64_t tile) {
+    return 2 *
+           static_cast<double>(problem.shape.batches() * round_up(problem.m(), tile) *
+                               round_up(problem.n(), tile)) *
+           static_cast<double>(problem.k);
+  };
+  // It splits a long K among multiprocessors, but not for batches.
+  const auto k = static_cast<double>(
+      problem.shape.batches() > 1 ? problem.k : std::min<int64_t>(problem.k, 2048));
+  if (vendor.alignment > 1)
+    return std::max({1.5e-3 * k, bytes * 3.6e-7, operations(kChunk) * 1.24e-9});
+  const bool is_odd =
+      ((vendor.sheets[0].along_k ? 0 : problem.m()) | problem.n() | problem.k) % 2 != 0;
+  return 2.7e-3 * k + (is_odd ? 2.1 : 1) * (bytes * 1.4e-7 + operations(kTile) * 4.6e-9);
+}
+
+double widened_time(const MatmulProblem& problem, const VendorProduct& vendor) {
+  const auto products = static_cast<double>(term_pairs(vendor.sheets).size());
+  const auto passes = static_cast<double>(ceil_div(problem.k, vendor.slice * vendor.parts));
+  const bool writes_c = vendor.writes_c && !problem.epilogue.is_present;
+  const double result_bytes = static_cast<double>(problem.shape.volume() * vendor.parts) *
+                              (writes_c ? bit_width(problem.c.type) / 8 : 4);
   const double finish =
       problem.epilogue.is_present ? separate_epilogue_time(problem) : finish_time(problem);
-  return (is_half ? 0 : widen_time(problem, sheets)) + products * product +
+  return widen_time(problem, vendor.sheets, vendor.stay) +
+         products * (vendor_time(problem, vendor) + passes * (2 + 4.3e-7 * result_bytes)) +
          (writes_c ? 0 : finish) + separate_quantize_time(problem);
 }
 
@@ -133,7 +151,8 @@ double direct_time(const MatmulProblem& problem, const DeviceInfo& device) {
 }
 
 double tiled_time(const MatmulProblem& problem, const DeviceInfo& device) {
-  return 0.8 + widen_time(problem, tiled::sheets_of(problem)) +
+  const Sheets sheets = tiled::widened_sheets(problem);
+  return widen_time(problem, sheets, operands_in_place(problem, sheets, kChunk)) +
          tiled::split_widened(problem, device).microseconds + time_after_tiles(problem);
 }
 
@@ -149,17 +168,25 @@ std::vector<RouteEstimate> rank_routes(const MatmulProblem& problem, const Devic
   }
   if (device.compute_capability == kHopper && problem.allows_fp8_sums && is_scaled(problem.a) &&
       is_scaled(problem.b) && fold::can_count(problem))
-    routes.push_back({kFold, fold_time(problem, device)});
+    routes.push_back({kFold, batch_factor(problem) * fold_time(problem, device)});
   for (const auto& [kind, view] :
        {std::pair(kFused, problem), std::pair(kFusedSwapped, with_operands_swapped(problem))}) {
     if (!is_scaled(view.b) || !fused::can_count(view)) continue;
+    const double turning =
+        kind == kFused ? 0 : 4.3e-6 * static_cast<double>(problem.shape.volume());
     // With the operands swapped, the results go through memory to be quantized.
     const bool quantizes_later = view.c_target != problem.c_target;
-    routes.push_back(
-        {kind, fused_time(view, device) + (quantizes_later ? 3 + 2 * finish_time(problem) : 0)});
+    routes.push_back({kind, batch_factor(problem) * fused_time(view, device) + turning +
+                                (quantizes_later ? 3 + 2 * finish_time(problem) : 0)});
   }
   if (has_countable_tiles(problem)) {
-    routes.push_back({kWidened, widened_time(problem)});
+    const VendorProduct aligned(problem, device, true);
+    const VendorProduct unaligned(problem, device, false);
+    routes.push_back({kWidened, widened_time(problem, aligned)});
+    // Batches that a loop covers would start at addresses that cuBLASLt does not expect.
+    if (problem.shape.rank <= 3 &&
+        (unaligned.stay != aligned.stay || unaligned.writes_c != aligned.writes_c))
+      routes.push_back({kUnaligned, widened_time(problem, unaligned)});
     if (device.compute_capability == kHopper && problem.shape.rank <= 3)
       routes.push_back({kTiled, tiled_time(problem, device)});
   }

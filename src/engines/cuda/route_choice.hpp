@@ -13,8 +13,9 @@ enum class RouteKind {
   kFused,
   kFusedSwapped,  // With a as the weights.
   kDirect,
-  kTiled,    // Widened, for our own kernel.
-  kWidened,  // The same for cuBLASLt.
+  kTiled,      // Widened, for our own kernel.
+  kWidened,    // The same for cuBLASLt.
+  kUnaligned,  // Its slower kernels, which need no copy of an unaligned operand or result.
 };
 
 struct RouteEstimate {

@@ -2,58 +2,54 @@
 
 #include <algorithm>
 
-#include "engines/cuda/kernel_needs.hpp"
-#include "problem/widening.hpp"
+#include "base/failure.hpp"
 
 namespace blockscale::cuda {
-namespace {
-
-int64_t longest_slice(const MatmulProblem& problem) {
-  const int64_t all = round_up(problem.k, kChunk);
-  if (problem.allows_fp8_sums || type_info(problem.c.type).mantissa_bits < kBfloat16Bits)
-    return all;
-  // Products of more bits lose more. On an H100 each of these depths drifts by about 6e-6.
-  const int bits =
-      significant_bits(problem.a, problem.shape) + significant_bits(problem.b, problem.shape);
-  const int64_t depth = bits <= 8 ? 8192 : (bits <= 16 ? 2048 : 1024);
-  return std::min(all, problem.c.type == DataType::HALF ? 4 * depth : depth);
-}
-
-}  // namespace
-
-WidenedOperand::WidenedOperand(const Operand& operand, const Shape& shape, const Sheet& sheet,
-                               bool pads_rows)
-    : job_{.sheet = sheet, .shape = shape} {
-  if (can_stay_in_place(operand, shape) && (!pads_rows || shape.rows() % kChunk == 0))
+WidenedOperand::WidenedOperand(const MatmulProblem& problem, bool is_b, const Sheet& sheet,
+                               bool stays, RegionPlanner& scratch)
+    : job_{.sheet = sheet} {
+  const Operand& operand = is_b ? problem.b : problem.a;
+  const Shape shape = job_.shape = operand_shape(problem, operand, sheet.rows);
+  const int64_t lines = along_k() ? shape.rows() : round_up(shape.columns(), kChunk);
+  job_.lines = static_cast<int>(lines);
+  job_.mate_shift = sheet.has_column_factors ? 2 : 0;
+  job_.counts_batches = shape.batches() == problem.shape.batches();
+  job_.patches = {static_cast<int>(shape.batches()),
+                  static_cast<int>(ceil_div(lines, kPatchLines << job_.mate_shift)),
+                  static_cast<int>(ceil_div(along_k() ? shape.columns() : shape.rows(), kChunk))};
+  if (stays) {
     in_place_ = operand.data;
-}
-
-void WidenedOperand::reserve_values(DataType type, int multiprocessors, RegionPlanner& scratch) {
-  if (can_stay_as(type)) {
-    job_.sheet.terms = 1;
     return;
   }
-  in_place_ = {};
-  const int row_axis = job_.shape.rank - 2;
-  widened_ = ScratchMatrix(job_.shape, type, along_k(), terms(), scratch);
-  job_.pitch = widened_.view.stride[row_axis + (along_k() ? 0 : 1)];
+  widened_ = ScratchMatrix(shape, sheet.term_type(), along_k(), terms(), scratch);
+  job_.pitch = static_cast<int>(widened_.view.stride[shape.rank - (along_k() ? 2 : 1)]);
   job_.term_stride = widened_.elements;
-  job_.batch_stride = widened_.elements / job_.shape.batches();
+  job_.batch_stride = widened_.elements / shape.batches();
+  if (!sheet.has_row_factors) return;
 
-  const int64_t steps = ceil_div(job_.shape.columns(), kTile);
-  const int64_t tiles = job_.shape.batches() * ceil_div(job_.shape.rows(), kTile);
-  const int64_t each = std::clamp<int64_t>(tiles * steps / multiprocessors / 16, 1, 4);
-  job_.piece_depth = static_cast<int>(each * kTile);
-  job_.unfit.pieces = static_cast<int>(ceil_div(steps, each));
-  View& flags = job_.unfit.tiles;
-  flags.block[row_axis] = kTile;
-  int64_t count = job_.unfit.pieces;
-  for (int axis = row_axis; axis >= 0; --axis) {
-    flags.stride[axis] = job_.shape.dims[axis] == 1 ? 0 : count;
-    count *= ceil_div(job_.shape.dims[axis], flags.block[axis]);
+  const bool has_table = sheet.has_factor_table();
+  Shape column = shape;
+  std::fill(column.dims.begin() + (has_table ? shape.rank - 1 : 0), column.dims.end(), 1);
+  factors_ = ScratchMatrix(column, DataType::FLOAT, false, 2, scratch, 1);
+  if (has_table) {
+    job_.factor_rows = static_cast<int>(factors_.elements / shape.batches());
+  } else {
+    factors_.view.stride = {};
   }
-  job_.unfit.count = job_.blocks = static_cast<uint32_t>(count);
-  flags_offset_ = scratch.reserve(count);
+}
+
+int64_t WidenedOperand::patches() const {
+  const auto& [batches, bands, chunks] = job_.patches;
+  return is_widened() || job_.sheet.needs_check
+             ? int64_t{batches} * bands * chunks << job_.mate_shift
+             : 0;
+}
+
+void WidenedOperand::set_blocks(int64_t blocks) {
+  const auto& [batches, bands, chunks] = job_.patches;
+  const auto threads = static_cast<int>(blocks * kWidenThreads >> job_.mate_shift);
+  job_.blocks = static_cast<uint32_t>(blocks);
+  job_.step = {threads / chunks / bands, threads / chunks % bands, threads % chunks};
 }
 
 int64_t WidenedOperand::pitch() const {
@@ -66,30 +62,43 @@ WidenJob WidenedOperand::job(const Operand& operand, uint8_t* scratch) const {
   WidenJob job = job_;
   job.source = operand;
   job.sheet.bind(operand);
-  job.widened = reinterpret_cast<uint16_t*>(scratch + widened_.offset);
-  job.unfit.tiles.base = scratch + flags_offset_;
+  if (is_widened()) job.widened = reinterpret_cast<uint16_t*>(scratch + widened_.offset);
+  job.late = reinterpret_cast<float*>(late(scratch).base);
+  if (job.factor_rows > 0) job.early = job.late + factors_.elements;
   return job;
 }
 
-WidenedOperands::WidenedOperands(const MatmulProblem& problem, const std::array<Sheet, 2>& sheets,
-                                 bool is_for_vendor, const DeviceInfo& device,
+WidenedOperands::WidenedOperands(const MatmulProblem& problem, const Sheets& sheets,
+                                 std::array<bool, 2> stay, const DeviceInfo& device,
                                  RegionPlanner& scratch)
-    : a(problem.a, operand_shape(problem, problem.a, problem.m()), sheets[0], false),
-      b(problem.b, operand_shape(problem, problem.b, problem.n()), sheets[1], is_for_vendor),
-      slice_depth_(longest_slice(problem)) {
-  using enum DataType;
-  const DataType type =
-      is_for_vendor && a.can_stay_as(HALF) && b.can_stay_as(HALF) ? HALF : BFLOAT16;
-  a.reserve_values(type, device.multiprocessors, scratch);
-  b.reserve_values(type, device.multiprocessors, scratch);
+    : a(problem, false, sheets[0], stay[0], scratch),
+      b(problem, true, sheets[1], stay[1], scratch) {
+  // All thread blocks run at once, and each thread takes as many patches.
+  const int64_t most = int64_t{kResidentWidenBlocks} * device.multiprocessors;
+  const int64_t each =
+      kWidenThreads * ceil_div(a.patches() + b.patches() + 1, (most - 2) * kWidenThreads);
+  a.set_blocks(ceil_div(a.patches(), each));
+  b.set_blocks(ceil_div(b.patches(), each));
+  unfit_offset_ = scratch.reserve(most * int64_t{sizeof(UnfitBits)});
+}
+
+std::string WidenedOperands::step_name(const char* multiplier) const {
+  if (!a.is_widened() && !b.is_widened()) return multiplier;
+  return concat("widen to ", a.layout().type == DataType::HALF ? "fp16, " : "bf16, ", multiplier);
 }
 
 WidenedOperands::Bound WidenedOperands::widen(const MatmulProblem& bound, uint8_t* scratch,
-                                              const Queue& queue) const {
-  const Bound result{{a.job(bound.a, scratch), b.job(bound.b, scratch)},
-                     {a.values(bound.a, scratch), b.values(bound.b, scratch)}};
-  if (widens()) launch_widen(result.jobs, queue);
-  return result;
+                                              const Queue& queue, lt::GemmFactors* factors) const {
+  const WidenJobs jobs{reinterpret_cast<UnfitBits*>(scratch + unfit_offset_),
+                       factors,
+                       {a.job(bound.a, scratch), b.job(bound.b, scratch)}};
+  const auto& [of_a, of_b] = jobs.operands;
+  const uint32_t blocks = of_a.blocks + of_b.blocks;
+  launch_factor_tables(jobs, queue);
+  if (blocks > 0) launch_widen(jobs, queue);
+  return {{of_a.sheet, of_b.sheet},
+          {a.values(bound.a, scratch), b.values(bound.b, scratch)},
+          {jobs.unfit, blocks, {of_a.counts_batches, of_b.counts_batches}}};
 }
 
 }  // namespace blockscale::cuda

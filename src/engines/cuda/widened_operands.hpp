@@ -1,21 +1,19 @@
 // Both operands' way to 16-bit tensor cores that read them from memory.
 #pragma once
 
+#include <string>
+
 #include "engines/cuda/device_info.hpp"
 #include "engines/cuda/kernels/widen.hpp"
 #include "engines/cuda/scratch_matrix.hpp"
 
 namespace blockscale::cuda {
 
-// It stays where it lies, or is written to scratch memory as BF16 terms.
+// It stays where it lies, or is written to scratch memory as 16-bit terms.
 class WidenedOperand {
  public:
-  // `pads_rows`: up to a whole chunk of rows will be read.
-  WidenedOperand(const Operand& operand, const Shape& shape, const Sheet& sheet, bool pads_rows);
-
-  bool can_stay_as(DataType type) const { return in_place_.type == type; }
-  // Settles the type that the tensor cores see.
-  void reserve_values(DataType type, int multiprocessors, RegionPlanner& scratch);
+  WidenedOperand(const MatmulProblem& problem, bool is_b, const Sheet& sheet, bool stays,
+                 RegionPlanner& scratch);
 
   bool is_widened() const { return !in_place_.is_present(); }
   const Shape& shape() const { return job_.shape; }
@@ -25,42 +23,49 @@ class WidenedOperand {
   int64_t term_stride() const { return job_.term_stride; }
   int64_t pitch() const;
 
-  // It has no blocks if the operand stays where it lies.
+  // 0 if the kernel need not read it.
+  int64_t patches() const;
+  void set_blocks(int64_t blocks);
+
   WidenJob job(const Operand& operand, uint8_t* scratch) const;
   View values(const Operand& operand, uint8_t* scratch) const {
     return is_widened() ? widened_.bound(scratch) : operand.data;
+  }
+  // Each row's factor for its sums, in whole chunks. Absent if the sheet has none.
+  const View& late_layout() const { return factors_.view; }
+  View late(uint8_t* scratch) const {
+    return factors_.view.is_present() ? factors_.bound(scratch) : View{};
   }
 
  private:
   WidenJob job_;
   View in_place_;
   ScratchMatrix widened_;
-  int64_t flags_offset_ = 0;
+  ScratchMatrix factors_;  // The late ones, and then any early ones.
 };
 
 class WidenedOperands {
  public:
-  // cuBLASLt also takes two FP16 operands as they are, and reads whole chunks of b's rows.
-  WidenedOperands(const MatmulProblem& problem, const std::array<Sheet, 2>& sheets,
-                  bool is_for_vendor, const DeviceInfo& device, RegionPlanner& scratch);
+  // `stay` says which the tensor cores read where they lie.
+  WidenedOperands(const MatmulProblem& problem, const Sheets& sheets, std::array<bool, 2> stay,
+                  const DeviceInfo& device, RegionPlanner& scratch);
 
-  bool widens() const { return a.is_widened() || b.is_widened(); }
-  // Tensor cores truncate as they add, so a long sum of like signs drifts by more than an FP16 or
-  // FP32 result may. Those are summed in slices of K, which are added with rounding to nearest.
-  int64_t slice_depth() const { return slice_depth_; }
+  std::string step_name(const char* multiplier) const;
 
   struct Bound {
-    std::array<WidenJob, 2> jobs;
+    Sheets sheets;
     std::array<View, 2> values;  // What the tensor cores read.
+    UnfitRows unfit;             // None if no kernel ran.
   };
-  // Launches the kernel, if there is need.
-  Bound widen(const MatmulProblem& bound, uint8_t* scratch, const Queue& queue) const;
+  // Launches the kernels, if there is need.
+  Bound widen(const MatmulProblem& bound, uint8_t* scratch, const Queue& queue,
+              lt::GemmFactors* factors = nullptr) const;
 
   WidenedOperand a;
   WidenedOperand b;
 
  private:
-  int64_t slice_depth_;
+  int64_t unfit_offset_ = 0;
 };
 
 }  // namespace blockscale::cuda

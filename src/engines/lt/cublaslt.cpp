@@ -39,6 +39,8 @@ Constants own_constants() {
       .a_scale_mode = CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
       .b_scale_mode = CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
       .blocks_of_32 = CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
+      .pointer_mode = CUBLASLT_MATMUL_DESC_POINTER_MODE,
+      .pointers_to_device = CUBLASLT_POINTER_MODE_DEVICE,
       .batch_count = CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
       .batch_stride = CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
       .most_workspace = CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,

@@ -31,7 +31,8 @@ Object Gemm::make_layout(const GemmMatrix& matrix, int64_t rows, int64_t depth,
 Gemm::Gemm(const Library& library, const GemmShape& shape, int device)
     : library_(&library),
       device_(device),
-      descriptor_(library, {shape.b.runs_along_k, !shape.a.runs_along_k, shape.has_block_scales}),
+      descriptor_(library, {shape.b.runs_along_k, !shape.a.runs_along_k, shape.has_block_scales,
+                            shape.has_device_factors}),
       a_(make_layout(shape.a, shape.m, shape.k, shape.batches)),
       b_(make_layout(shape.b, shape.n, shape.k, shape.batches)),
       c_(make_layout(shape.c, shape.m, shape.n, shape.batches)) {
@@ -68,13 +69,14 @@ void Gemm::choose_algorithm() {
 
 void Gemm::run(const GemmCall& call) const {
   const MatmulDescriptor descriptor = descriptor_.clone_with_scales(call.b_scales, call.a_scales);
-  const float alpha = 1;
-  const float beta = call.accumulates ? 1 : 0;
+  static constexpr GemmFactors kPlain;
+  const GemmFactors* factors = call.device_factors == nullptr ? &kPlain : call.device_factors;
+  const float* beta = call.accumulates ? &factors->to_accumulate : &factors->to_overwrite;
   library_->with_handle(device_, call.stream, [&](void* handle) {
     library_->check(
-        library_->api().Matmul(handle, descriptor.get(), &alpha, call.b, b_.get(), call.a, a_.get(),
-                               &beta, call.c, c_.get(), call.c, c_.get(), choice_.data(),
-                               call.workspace, workspace_bytes_, call.stream),
+        library_->api().Matmul(handle, descriptor.get(), &factors->of_product, call.b, b_.get(),
+                               call.a, a_.get(), beta, call.c, c_.get(), call.c, c_.get(),
+                               choice_.data(), call.workspace, workspace_bytes_, call.stream),
         "run a matmul");
   });
 }

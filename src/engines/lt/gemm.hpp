@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "blockscale/types.hpp"
+#include "engines/lt/gemm_factors.hpp"
 #include "engines/lt/matmul_descriptor.hpp"
 
 namespace blockscale::lt {
@@ -27,6 +28,7 @@ struct GemmShape {
   GemmMatrix b;
   GemmMatrix c;
   bool has_block_scales = false;
+  bool has_device_factors = false;
 };
 
 struct GemmCall {
@@ -39,6 +41,7 @@ struct GemmCall {
   // On the device, in the vendor's layout; null without block scales.
   const void* a_scales = nullptr;
   const void* b_scales = nullptr;
+  const GemmFactors* device_factors = nullptr;  // If the shape has them.
 };
 
 class Gemm {

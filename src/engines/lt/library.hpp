@@ -51,6 +51,9 @@ struct Constants {
   int a_scale_mode;
   int b_scale_mode;
   int blocks_of_32;
+  // Only cuBLASLt is asked for factors on the device.
+  int pointer_mode = 0;
+  int pointers_to_device = 0;
   int batch_count;
   int batch_stride;
   int most_workspace;

@@ -19,6 +19,7 @@ MatmulDescriptor::MatmulDescriptor(const Library& library, const Config& config)
   descriptor_ = {created, library.api().MatmulDescDestroy};
   set<int32_t>(known.transpose_a, config.transposes_a ? known.op_t : known.op_n);
   set<int32_t>(known.transpose_b, config.transposes_b ? known.op_t : known.op_n);
+  if (config.has_device_factors) set<int32_t>(known.pointer_mode, known.pointers_to_device);
   if (!config.has_block_scales) return;
   set<int32_t>(known.a_scale_mode, known.blocks_of_32);
   set<int32_t>(known.b_scale_mode, known.blocks_of_32);

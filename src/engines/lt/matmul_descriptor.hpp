@@ -12,6 +12,7 @@ class MatmulDescriptor {
     bool transposes_a = false;
     bool transposes_b = false;
     bool has_block_scales = false;  // E8M0, for each 32 of K.
+    bool has_device_factors = false;
 
     bool operator==(const Config&) const = default;
   };

@@ -106,7 +106,6 @@ struct Cursor {
 BLOCKSCALE_DEVICE void sync_warpgroup(int warpgroup) { sync_threads<128>(1 + warpgroup); }
 BLOCKSCALE_DEVICE void sync_scouts() { sync_threads<32 * kScoutWarps>(3); }
 
-BLOCKSCALE_DEVICE int cluster_index() { return static_cast<int>(blockIdx.x / kClusterSize); }
 BLOCKSCALE_DEVICE int block_in_cluster() { return static_cast<int>(blockIdx.x % kClusterSize); }
 
 }  // namespace blockscale::cuda::fold

@@ -22,6 +22,9 @@ constexpr float kLeastSafeSum = 0x1p-100F;
 constexpr int kLowestWindowTop = 77;
 constexpr int kHighestWindowTop = 147;
 
+// With a narrower one, ordinary weights would often be suspects.
+constexpr int kLeastWindowSpan = 4;
+
 // The exponents of a global scale that E4M3 block scales may come with.
 constexpr int kLeastGlobalExponent = -100;
 constexpr int kMostGlobalExponent = 8;
@@ -42,9 +45,12 @@ struct Decoding {
   // whether they pass the window, and what turns them into factors once they are shifted.
   uint32_t window_end = 0;
   uint32_t factor_offset = 0;
+  int token_lift = 0;  // FP16 tokens are this many binades too large.
 
   constexpr Decoding() = default;
-  constexpr Decoding(DataType element_type, DataType wide_type) {
+  // FP16 weights may lie `room` binades below its normal range.
+  constexpr Decoding(DataType element_type, DataType wide_type, int room = 10, int lift = 0)
+      : token_lift(lift) {
     const TypeInfo element = type_info(element_type);
     const TypeInfo wide = type_info(wide_type);
     const bool is_integer = element.encoding == Encoding::kSigned;
@@ -59,8 +65,9 @@ struct Decoding {
     }
     const bool is_half = wide_type == DataType::HALF;
     const int top = exponent_of(element.max);
-    least_factor = std::max(
-        1 - wide.bias, (is_half ? wide_last_place : 1 - wide.bias) - last_place - raw_exponent);
+    least_factor =
+        std::max(1 - wide.bias, 1 - wide.bias - (is_half ? std::min(room, wide.mantissa_bits) : 0) -
+                                    last_place - raw_exponent);
     window_span = std::min(wide.bias, wide.bias - top - raw_exponent) - least_factor;
     window_low =
         is_half ? 127 + 4 - top - window_span : 127 + kBfloat16Unit + least_factor + raw_exponent;
@@ -70,7 +77,7 @@ struct Decoding {
 
   // What a row's sums must be multiplied by, as an exponent, if its window starts at `low`.
   BLOCKSCALE_INLINE constexpr int unit_exponent(int low) const {
-    return low - 127 - least_factor - raw_exponent;
+    return low - 127 - least_factor - raw_exponent - token_lift;
   }
 };
 

@@ -227,7 +227,7 @@ bool prepare_kernels(ProductKernel product, int shared_bytes) {
   for (const DataType type : {DataType::FLOAT, DataType::HALF, DataType::BFLOAT16})
     prefer_shared_memory(finish_for(type));
   prefer_shared_memory(finish<void>);
-  return can_overlap(finish<float>);
+  return can_overlap(product) && can_overlap(finish<float>);
 }
 
 void launch_product(ProductKernel kernel, const Product& p, const Queue& queue) {

@@ -19,9 +19,10 @@ struct Tokens {
   View rows;
   int64_t pitch = 0;
   // If the rows are a copy, they are dense. Each then has a flag for each of its pieces, set where
-  // BF16 could not hold a value, and may have a factor for its sums.
+  // 16 bits could not hold a value, and may have a factor for its sums.
   int pieces = 0;
-  // Set if the source is an MX format in aligned rows, or plain rows that are quantized to one.
+  int lift = 0;  // Of FP16, in binades. See subnormals.hpp.
+  // Set if the source is FP16 or an MX format in aligned rows, or plain rows that are quantized.
   DataType element = DataType::NOT_SET;
   bool quantizes = false;
   ScaleRule rule = ScaleRule::RCEIL;

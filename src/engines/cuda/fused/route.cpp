@@ -7,6 +7,7 @@
 #include "engines/cuda/fused/launchers.hpp"
 #include "engines/cuda/kernel_needs.hpp"
 #include "engines/cuda/kernels/launchers.hpp"
+#include "engines/cuda/subnormals.hpp"
 #include "engines/cuda/tensor_map.hpp"
 #include "problem/widening.hpp"
 
@@ -61,6 +62,10 @@ std::string why_not(const MatmulProblem& problem) {
     return "decoding in registers needs weights in a named format, in aligned rows along K";
   if (!is_plain_half(problem.a) && significant_bits(problem.a, problem.shape) > kBfloat16Bits)
     return "the activations do not fit 16 bits";
+  if (is_plain_half(problem.a) && is_mx(problem.b, problem.shape) &&
+      Decoding(problem.b.data.type, DataType::HALF, subnormal_room(problem.k)).window_span <
+          kLeastWindowSpan)
+    return "FP16 has too little range for these weights at so short a K";
   for (const View* view : {&problem.c, &problem.b.scale}) {
     if (std::abs(view->stride[problem.shape.rank - 2]) >= int64_t{1} << 31)
       return "rows of results or scales are too far apart";
@@ -86,10 +91,15 @@ class Route {
     p.has_last_in_words = has_last_in_words(problem);
     p.is_gated = problem.epilogue.is_gated();
     p.second_half = problem.epilogue.pairs_halves() ? static_cast<int>(problem.n() / 2) : 0;
-    plan_tokens();
+    const Extents extents = extents_of(problem);
+    // With mma.sync, each thread brings a block of its own to an instruction.
+    const bool keeps_order =
+        uses_wgmma && std::ranges::all_of(std::array{kSingle, kWide}, [&](Flavour best) {
+          return fused::uses_wgmma(choose_tiling(extents, device, best).flavour);
+        });
+    plan_tokens(keeps_order);
     plan_weights();
     p.has_maps = uses_wgmma && token_rows_ > 0 && weight_rows_ > 0;
-    const Extents extents = extents_of(problem);
     const Tiling& tiling = p.tiling =
         choose_tiling(extents, device, !uses_wgmma ? kPortable : (p.has_maps ? kSingle : kWide));
     // Rows that start within a line of L2 come back to it in a later stage.
@@ -206,15 +216,19 @@ class Route {
           scratch_.reserve(int64_t{4} * (p.clusters + busy) * tiling.tokens * kTileWeights);
   }
 
-  void plan_tokens() {
+  void plan_tokens(bool keeps_order) {
     const MatmulProblem& problem = product_.problem;
     Tokens& tokens = product_.tokens;
     const Shape shape = tokens.shape = operand_shape(problem, problem.a, problem.m());
     const DataType type = is_plain_half(problem.a) ? DataType::HALF : DataType::BFLOAT16;
     tokens.rows = problem.a.data;
     tokens.pitch = pitch_of(tokens.rows, shape);
-    if (problem.a.scale.is_present() || tokens.rows.type != type ||
-        !has_aligned_rows(tokens.rows, shape)) {
+    if (type == DataType::HALF)
+      tokens.lift = subnormal_excess(problem, type, problem.b, keeps_order);
+    const bool is_ready = !problem.a.scale.is_present() && tokens.rows.type == type &&
+                          has_aligned_rows(tokens.rows, shape);
+    if (!is_ready || tokens.lift > 0) {
+      if (is_ready) tokens.element = type;
       tokens.rows = {.type = type};
       tokens.pitch = problem.k;
       const int64_t rows = shape.batches() * shape.rows();
@@ -241,7 +255,8 @@ class Route {
     const Shape shape = operand_shape(p.problem, p.problem.b, p.problem.n());
     const auto& [data, scale, global] = p.problem.b;
     const int bits = bit_width(data.type);
-    p.decoding = Decoding(data.type, p.tokens.rows.type);
+    p.decoding =
+        Decoding(data.type, p.tokens.rows.type, subnormal_room(p.problem.k), p.tokens.lift);
     p.row_bytes = static_cast<int>(shape.columns() * bits / 8);
     p.weight_pitch = pitch_of(data, shape) * bits / 8;
     weight_rows_ = mapped_rows(data, shape, pitch_of(data, shape));

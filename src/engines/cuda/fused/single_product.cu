@@ -26,7 +26,7 @@ template <int kBits>
 BLOCKSCALE_DEVICE Share share_of(const Product& p, int ring) {
   const Tiling& tiling = p.tiling;
   const auto rows = static_cast<int>(p.problem.shape.dims[0]);
-  const auto tile = static_cast<int>(cluster_index());
+  const int tile = cluster_index();
   const int weight_tile = static_cast<int>(uniform(p.token_tiles.divide(tile)));
   const int token = (tile - weight_tile * p.token_tiles.divisor) * tiling.tokens;
   const int weight = weight_tile * tiling.box_weights;

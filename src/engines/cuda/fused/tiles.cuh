@@ -14,18 +14,12 @@ namespace blockscale::cuda::fused {
 // Each line of a kernel's parameters is slow the first time. The block's first `threads` fetch them
 // side by side.
 BLOCKSCALE_DEVICE void warm_parameters(const Product& p, unsigned threads) {
-  constexpr unsigned kLineWords = 16;
   const unsigned bytes =
       p.quantizes_output
           ? sizeof p
           : offsetof(Product, problem) + (p.has_epilogue ? offsetof(MatmulProblem, a_source)
                                                          : offsetof(MatmulProblem, epilogue));
-  uint32_t any = 0;
-#pragma unroll 2
-  for (unsigned at = threadIdx.x / 32 * kLineWords; at < bytes / 4; at += threads / 32 * kLineWords)
-    any |= reinterpret_cast<const uint32_t*>(&p)[at];
-  // The assembler drops loads whose results nothing uses.
-  if (uniform(any) == 0x5eed5eed) __nanosleep(0);
+  warm_constants(&p, bytes, threads);
 }
 
 template <class Combine>

@@ -7,12 +7,14 @@ namespace {
 
 constexpr int kCopyThreads = 128;
 
-// For a named format's element in aligned rows, or any operand if kElement is NOT_SET.
+// For FP16 or a named format's element in aligned rows, or any operand if kElement is NOT_SET.
 template <DataType kElement>
 BLOCKSCALE_DEVICE Chunk widened(const OperandMatrix& from, int64_t row, const Line& data,
                                 const Line& scales, uint32_t chunk, uint32_t& unfit) {
   if constexpr (kElement == DataType::NOT_SET) {
     return widened_chunk(from, true, row, int64_t{chunk} * kChunk, kChunk, unfit);
+  } else if constexpr (kElement == DataType::HALF) {
+    return load_values<kChunk>(kElement, data.base, data.origin + int64_t{chunk} * kChunk);
   } else {
     constexpr TypeInfo kInfo = type_info(kElement);
     const auto packed = reinterpret_cast<const PackedChunk<kInfo.bits>*>(
@@ -82,14 +84,20 @@ __global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
     } else {
       values = widened<kElement>(from, row, data, scales, at, unfit);
     }
-    Codes codes;
+    const bool is_half = kElement == DataType::HALF ||
+                         (kElement == DataType::NOT_SET && tokens.rows.type == DataType::HALF);
+    const float factor = power_of_two(tokens.lift);
+    PackedChunk<16> numbers;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      codes[i] = kElement == DataType::NOT_SET && tokens.rows.type == DataType::HALF
-                     ? encode(type_info(DataType::HALF), values[i])
-                     : bits_of(values[i]) >> 16;
+    for (int i = 0; i < kChunk; i += 2) {
+      const float low = values[i];
+      const float high = values[i + 1];
+      numbers.units[i / 2] = is_half ? round_pair<DataType::HALF>(low * factor, high * factor)
+                                     : __byte_perm(bits_of(low), bits_of(high), 0x7632);
+      if (is_half && fmaxf(fabsf(low), fabsf(high)) * factor > type_info(DataType::HALF).max)
+        unfit = 1;
     }
-    to[at] = PackedChunk<16>::of(codes);
+    to[at] = numbers;
   }
   unfit = __syncthreads_or(static_cast<int>(unfit));
   if (threadIdx.x != 0) return;
@@ -99,7 +107,8 @@ __global__ void __maxnreg__(kElement == DataType::NOT_SET ? 128 : 32)
 }
 
 auto* kernel_for(const Tokens& tokens) {
-  auto* kernel = copy_tokens<DataType::NOT_SET>;
+  auto* kernel = tokens.element == DataType::HALF ? copy_tokens<DataType::HALF>
+                                                  : copy_tokens<DataType::NOT_SET>;
   visit_element_type(tokens.element, [&]<DataType kElement>() {
     kernel = tokens.quantizes ? copy_tokens<kElement, true> : copy_tokens<kElement>;
   });

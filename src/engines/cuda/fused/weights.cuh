@@ -165,9 +165,10 @@ class Weights {
 
   BLOCKSCALE_DEVICE float unit(float global, int row) const {
     if constexpr (!kHasE4m3Scales) return power_of_two(p_.decoding.unit_exponent(window_low(row)));
-    return kIsHalf ? global * power_of_two(-kRawFp4 - kRawScale - kScaleLift)
-                   : float_of((bits_of(global) & ~kInfinityBits) |
-                              bits_of(power_of_two(kBfloat16Unit)));
+    return kIsHalf
+               ? global * power_of_two(-kRawFp4 - kRawScale - kScaleLift - p_.decoding.token_lift)
+               : float_of((bits_of(global) & ~kInfinityBits) |
+                          bits_of(power_of_two(kBfloat16Unit)));
   }
 
   BLOCKSCALE_DEVICE Words load_codes(const uint8_t* stage, int row, int half) const {

@@ -1,7 +1,6 @@
 // Kernels in which each output element depends on the inputs at its own index.
 #include "engines/cuda/kernels/result_chunk.cuh"
 #include "format/scale_rules.hpp"
-#include "problem/widening.hpp"
 
 namespace blockscale::cuda {
 namespace {
@@ -36,20 +35,25 @@ __global__ void __launch_bounds__(kThreads)
 // over the transpose of c.
 __global__ void __launch_bounds__(kThreads)
     finish(PieceGrid grid, int sharers, int bits, const __grid_constant__ FinishJob job) {
-  follow_previous_kernel();
+  warm_constants(&job, sizeof job, kThreads);
   const int sharer = static_cast<int>(threadIdx.x) & (sharers - 1);
   const int64_t id = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> (__ffs(sharers) - 1);
-  if (id >= grid.size()) return;
-  const Piece piece = grid.at(id);
+  const Piece piece = grid.at(std::min(id, grid.size() - 1));
   const bool is_turned = grid.rows_first;
+  const auto origin_in = [&](const View& view) {
+    return job.shape.rank <= 3 ? piece.batch * view.stride[0]
+                               : batch_origin(view, job.shape, piece.batch);
+  };
   const auto start_in = [&](const View& view) {
     const int64_t step = view.stride[job.shape.rank - (is_turned ? 2 : 1)];
     const int64_t pitch = view.stride[job.shape.rank - (is_turned ? 1 : 2)];
-    const int64_t origin = piece.batch == 0 ? 0 : batch_origin(view, job.shape, piece.batch);
-    return std::pair(origin + piece.row * pitch + piece.first * step, step);
+    return std::pair(origin_in(view) + piece.row * pitch + piece.first * step, step);
   };
   const auto [of_sums, sums_step] = start_in(job.sums);
   const float* first = reinterpret_cast<const float*>(job.sums.base) + of_sums;
+  const auto [of_c, c_step] = start_in(job.c);
+  admit_next_then_wait();
+  if (id >= grid.size()) return;
   // Scratch matrices are padded to whole chunks both ways.
   Chunk values{};
   if (is_turned) {
@@ -69,28 +73,21 @@ __global__ void __launch_bounds__(kThreads)
     for (float& value : values) value += __shfl_xor_sync(lanes, value, distance);
   }
   if (sharer != 0) return;
-  if (job.a_global.is_present() || job.b_global.is_present()) {
-    const auto late_at = [&](const View& view, int64_t index) {
-      if (!view.is_present()) return 1.F;
-      const int64_t origin = piece.batch == 0 ? 0 : batch_origin(view, job.shape, piece.batch);
-      const Line line{view.base,
-                      view.type,
-                      view.constant,
-                      origin,
-                      {view.stride[job.shape.rank - 2], view.block[job.shape.rank - 2]}};
-      return split_global(line.load(index)).late;
-    };
-    const View& along = is_turned ? job.a_global : job.b_global;
-    const float of_line = late_at(is_turned ? job.b_global : job.a_global, piece.row);
-    const float own = late_at(along, piece.first);
+  const auto late_of = [&](const View& view) {
+    return reinterpret_cast<const float*>(view.base) + origin_in(view);
+  };
+  const View& of_line = is_turned ? job.b_late : job.a_late;
+  const View& along = is_turned ? job.a_late : job.b_late;
+  const float common =
+      of_line.is_present() ? late_of(of_line)[piece.row * of_line.stride[job.shape.rank - 2]] : 1;
+  PackedChunk<32> own;
+  own.units.fill(bits_of(1.F));
+  if (along.is_present())
+    own = *reinterpret_cast<const PackedChunk<32>*>(late_of(along) +
+                                                    piece.first * along.stride[job.shape.rank - 2]);
 #pragma unroll
-    for (float& value : values) value *= along.stride[job.shape.rank - 2] == 0 ? of_line * own : 1;
-#pragma unroll
-    for (int i = 0; i < kChunk && along.stride[job.shape.rank - 2] != 0; ++i)
-      values[i] *= of_line * late_at(along, piece.first + std::min<int64_t>(i, piece.count - 1));
-  }
-  with_result_store(job.c, bits, [&](const auto& store) {
-    const auto [of_c, c_step] = start_in(job.c);
+  for (int i = 0; i < kChunk; ++i) values[i] *= common * float_of(own.units[i]);
+  with_result_store(job.c.base, job.c.type, bits, [&](const auto& store) {
     store(of_c, c_step, job.has_aligned_results, static_cast<int>(piece.count), values);
   });
 }

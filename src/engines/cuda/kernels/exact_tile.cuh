@@ -18,6 +18,32 @@ struct ResultTile {
   int64_t column;
 };
 
+// The bits of a tile's rows and columns.
+BLOCKSCALE_DEVICE UnfitBits bits_of_tile(const UnfitRows& unfit, const ResultTile& tile) {
+  return {unfit_bit(unfit.counts_batches[0] ? tile.batch : 0, tile.row),
+          unfit_bit(unfit.counts_batches[1] ? tile.batch : 0, tile.column)};
+}
+
+// Each thread of a block looks at its share.
+BLOCKSCALE_DEVICE UnfitBits own_unfit_bits(const UnfitRows& unfit) {
+  constexpr uint32_t kAtOnce = 5;
+  UnfitBits all{};
+  for (uint32_t first = threadIdx.x; first < unfit.count; first += kAtOnce * kThreads) {
+#pragma unroll
+    for (uint32_t at = 0; at < kAtOnce; ++at) {
+      const uint32_t index = first + at * kThreads;
+      const UnfitBits bits = index < unfit.count ? load_global(unfit.bits + index) : UnfitBits{};
+      all = {all.a | bits.a, all.b | bits.b};
+    }
+  }
+  return all;
+}
+
+// By a thread block, with each thread's own bits.
+BLOCKSCALE_DEVICE bool any_in_common(const UnfitBits& own, const UnfitBits& wanted) {
+  return __syncthreads_or(((own.a & wanted.a) | (own.b & wanted.b)) != 0 ? 1 : 0) != 0;
+}
+
 // Counts through the tiles of all groups. The batch after the last has no products, and stands for
 // the rows that no group takes. Past those, a tile has no rows.
 BLOCKSCALE_DEVICE ResultTile grouped_tile(const MatmulProblem& p, int64_t index) {

@@ -4,20 +4,6 @@
 namespace blockscale::cuda {
 namespace {
 
-// By a thread block.
-BLOCKSCALE_DEVICE bool has_flags(const uint8_t* first, uint32_t count) {
-  uint32_t any = 0;
-#pragma unroll 4
-  for (uint32_t at = threadIdx.x; at < count; at += kThreads) any |= first[at];
-  return __syncthreads_or(static_cast<int>(any)) != 0;
-}
-
-BLOCKSCALE_DEVICE bool is_unfit(const UnfitRows& unfit, const Shape& shape, int64_t batch,
-                                int64_t row) {
-  return has_flags(unfit.tiles.base + matrix_at(unfit.tiles, shape, batch).row(row).origin,
-                   unfit.pieces);
-}
-
 BLOCKSCALE_DEVICE void multiply_tile(const MatmulProblem& p, int bits, const ResultTile& tile) {
   __shared__ ExactTiles shared;
   const bool has_products = tile.batch < p.shape.batches();
@@ -36,11 +22,13 @@ BLOCKSCALE_DEVICE void multiply_tile(const MatmulProblem& p, int bits, const Res
 }
 
 __global__ void __launch_bounds__(kThreads, 2)
-    general_matmul(const __grid_constant__ UnfitRows a, const __grid_constant__ UnfitRows b,
-                   int bits, const __grid_constant__ MatmulProblem p) {
-  const bool repairs = a.count + b.count > 0;
-  follow_previous_kernel();
-  if (repairs && !has_flags(a.tiles.base, a.count) && !has_flags(b.tiles.base, b.count)) return;
+    general_matmul(const __grid_constant__ UnfitRows unfit, int bits,
+                   const __grid_constant__ MatmulProblem p) {
+  const bool repairs = unfit.count > 0;
+  warm_constants(&unfit, sizeof unfit, kThreads);
+  admit_next_then_wait();
+  const UnfitBits own = own_unfit_bits(unfit);
+  if (repairs && !any_in_common(own, {~0U, ~0U})) return;
   const int64_t down = ceil_div(p.m(), kTile);
   const int64_t across = ceil_div(p.n(), kTile);
   for (int64_t index = blockIdx.x;; index += gridDim.x) {
@@ -50,24 +38,21 @@ __global__ void __launch_bounds__(kThreads, 2)
                                 : ResultTile{index / (down * across), index / across % down * kTile,
                                              p.m(), (index + index / across) % across * kTile};
     if (p.is_grouped() ? tile.row >= tile.end_row : tile.batch >= p.shape.batches()) return;
-    if (!repairs || is_unfit(a, p.shape, tile.batch, tile.row) ||
-        is_unfit(b, p.shape, tile.batch, tile.column))
-      multiply_tile(p, bits, tile);
+    if (!repairs || any_in_common(own, bits_of_tile(unfit, tile))) multiply_tile(p, bits, tile);
   }
 }
 
 }  // namespace
 
 void launch_general_matmul(const MatmulProblem& problem, int bits, cudaStream_t stream) {
-  launch_blocks(general_matmul, most_tiles(problem), stream, UnfitRows{}, UnfitRows{}, bits,
-                problem);
+  launch_blocks(general_matmul, most_tiles(problem), stream, UnfitRows{}, bits, problem);
 }
 
-void launch_repair(const MatmulProblem& problem, int bits, const UnfitRows& a, const UnfitRows& b,
+void launch_repair(const MatmulProblem& problem, int bits, const UnfitRows& unfit,
                    int multiprocessors, const Queue& queue) {
   const int64_t blocks = std::min(most_tiles(problem), int64_t{2} * multiprocessors);
-  Launch{queue.stream, queue.overlaps, static_cast<unsigned>(blocks), kThreads}(general_matmul, a,
-                                                                                b, bits, problem);
+  Launch{queue.stream, queue.overlaps, static_cast<unsigned>(blocks), kThreads}(
+      general_matmul, unfit, bits, problem);
 }
 
 }  // namespace blockscale::cuda

@@ -33,21 +33,30 @@ constexpr uint8_t kUnwritten = 0xff;
 void launch_pack(const uint8_t* staged, int64_t first, int64_t last, uint8_t* output, int bits,
                  cudaStream_t stream);
 
-// Which rows of an operand a fast route could not take: `pieces` bytes for each kTile rows, which
-// are all zero if it took them.
+// The rows of a and b that a fast route could not take. Rows far apart share a bit.
+struct alignas(8) UnfitBits {
+  uint32_t a;
+  uint32_t b;
+};
+
+BLOCKSCALE_INLINE uint32_t unfit_bit(int64_t batch, int64_t row) {
+  return 1U << ((static_cast<uint32_t>(batch) + static_cast<uint32_t>(row) / kTile) % 32);
+}
+
 struct UnfitRows {
+  const UnfitBits* bits = nullptr;  // All of them together say which.
   uint32_t count = 0;
-  int pieces = 0;
-  View tiles;  // Indexed as the operand is.
+  // For an operand that batches share, the bits are those of batch 0.
+  std::array<bool, 2> counts_batches{};
 };
 
 // Sums in FP64, for any operands.
 void launch_general_matmul(const MatmulProblem& problem, int bits, cudaStream_t stream);
 // The same, for the tiles of c that an unfit row touches. With none it ends at once.
-void launch_repair(const MatmulProblem& problem, int bits, const UnfitRows& a, const UnfitRows& b,
+void launch_repair(const MatmulProblem& problem, int bits, const UnfitRows& unfit,
                    int multiprocessors, const Queue& queue);
 
-// c = the sum of `parts` FP32 scratch matrices, times the late parts of the global scales.
+// c = the sum of `parts` FP32 scratch matrices, times any late factors of the operands' rows.
 struct FinishJob {
   Shape shape;
   View sums;
@@ -55,8 +64,8 @@ struct FinishJob {
   int64_t part_stride;
   bool has_aligned_results;
   View c;
-  View a_global;
-  View b_global;
+  View a_late;
+  View b_late;
 };
 
 void launch_finish(const FinishJob& job, int bits, const Queue& queue);

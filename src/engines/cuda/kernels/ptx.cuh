@@ -103,6 +103,23 @@ BLOCKSCALE_DEVICE void follow_previous_kernel() {
   admit_next_kernel();
 }
 
+// For a route's last kernel, if it is too short to hide the start of the next.
+BLOCKSCALE_DEVICE void admit_next_then_wait() {
+  admit_next_kernel();
+  wait_for_previous_kernel();
+}
+
+// Each warp asks for a few lines of a kernel's parameters, so that their misses overlap.
+BLOCKSCALE_DEVICE void warm_constants(const void* first, unsigned bytes, unsigned threads) {
+  constexpr unsigned kLineWords = 16;
+  uint32_t any = 0;
+#pragma unroll 2
+  for (unsigned at = threadIdx.x / 32 * kLineWords; at < bytes / 4; at += threads / 32 * kLineWords)
+    any |= static_cast<const uint32_t*>(first)[at];
+  // The assembler drops loads whose results nothing uses.
+  if (uniform(any) == 0x5eed5eed) __nanosleep(0);
+}
+
 // __byte_perm without its masking: a selector from 8 up spreads its byte's top bit.
 BLOCKSCALE_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t result = 0;
@@ -144,8 +161,17 @@ BLOCKSCALE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-BLOCKSCALE_DEVICE uint32_t cluster_index() {
-  uint32_t index = 0;
+// Its two halves, but they order no memory.
+BLOCKSCALE_DEVICE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+BLOCKSCALE_DEVICE void wait_for_cluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+BLOCKSCALE_DEVICE int cluster_index() {
+  int index = 0;
   asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
   return index;
 }
@@ -272,6 +298,12 @@ template <class Item>
 BLOCKSCALE_DEVICE void store_global(Item* at, const std::type_identity_t<Item>& item) {
   __builtin_assume(__isGlobal(at));
   *at = item;
+}
+
+// The compiler splits some stores of words that it has made one by one.
+BLOCKSCALE_DEVICE void store_words(void* at, const uint4& words) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(words.x), "r"(words.y),
+               "r"(words.z), "r"(words.w));
 }
 
 template <class Item>

@@ -40,17 +40,17 @@ BLOCKSCALE_DEVICE void store_result_chunk(uint8_t* c, int64_t first, int64_t ste
 // Calls use(a function with the last five of those arguments), so that a loop has no choice of
 // type.
 template <class Use>
-BLOCKSCALE_DEVICE void with_result_store(const View& c, int bits, const Use& use) {
+BLOCKSCALE_DEVICE void with_result_store(uint8_t* c, DataType type, int bits, const Use& use) {
   using enum DataType;
   const auto store_as = [&]<DataType kType>() {
-    use([base = c.base](auto... arguments) { store_result_chunk<kType>(base, arguments...); });
+    use([c](auto... arguments) { store_result_chunk<kType>(c, arguments...); });
   };
   // The FP8 conversion keeps NaN, which word_of_codes() does not without it.
-  if (visit_type<BFLOAT16, HALF, FLOAT>(c.type, store_as) ||
-      (kConvertsFp8 && visit_type<FP8_E4M3>(c.type, store_as)))
+  if (visit_type<BFLOAT16, HALF, FLOAT>(type, store_as) ||
+      (kConvertsFp8 && visit_type<FP8_E4M3>(type, store_as)))
     return;
   use([&](int64_t first, int64_t step, bool, int count, const Chunk& values) {
-    store_any_chunk({c.base, c.type, 0, first, {step, 1}}, bits, min(count, kChunk), values);
+    store_any_chunk({c, type, 0, first, {step, 1}}, bits, min(count, kChunk), values);
   });
 }
 

@@ -1,4 +1,4 @@
-// A thread's patches of a regular sheet, as sums of BF16 terms.
+// A thread's patches of a regular sheet, as sums of 16-bit terms.
 #pragma once
 
 #include "engines/cuda/kernels/block_codes.cuh"
@@ -6,36 +6,32 @@
 
 namespace blockscale::cuda {
 
-constexpr int kTileThreads = kTile * kTile / (kChunk * kPatchLines);
-// The last term of a smaller value is subnormal, and can lose bits.
-constexpr float kLeastWithTerms = 0x1p-102F;
+BLOCKSCALE_DEVICE uint4 upper_halves(const Chunk& values) {
+  const auto pair = [&](int at) {
+    return __byte_perm(bits_of(values[at]), bits_of(values[at + 1]), 0x7632);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
 
-// Where a thread's patch starts in its tile.
-struct PatchPlace {
-  int line = static_cast<int>(threadIdx.x % kTileThreads) / (kTile / kChunk) * kPatchLines;
-  int column = static_cast<int>(threadIdx.x) % (kTile / kChunk) * kChunk;
-
-  BLOCKSCALE_DEVICE int row(const Sheet& sheet) const { return sheet.along_k ? line : column; }
-  BLOCKSCALE_DEVICE int k(const Sheet& sheet) const { return sheet.along_k ? column : line; }
-};
+BLOCKSCALE_DEVICE uint4 as_halves(const Chunk& values) {
+  const auto pair = [&](int at) { return round_pair<DataType::HALF>(values[at], values[at + 1]); };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
 
 // Calls store(term, its eight numbers), largest term first.
 template <class Store>
 BLOCKSCALE_DEVICE void split_into_terms(Chunk values, int terms, const Store& store) {
 #pragma unroll 1
   for (int term = 0;;) {
-    const auto pair = [&](int at) {
-      return __byte_perm(bits_of(values[at]), bits_of(values[at + 1]), 0x7632);
-    };
-    store(term, uint4{pair(0), pair(2), pair(4), pair(6)});
+    store(term, upper_halves(values));
     if (++term == terms) return;
 #pragma unroll
     for (float& value : values) value -= float_of(bits_of(value) & 0xffff0000U);
   }
 }
 
-// Whether no value is infinite, or too small for its terms.
-BLOCKSCALE_DEVICE bool fit_terms(const Chunk& values) {
+// Whether no value is too large or too small for the sheet's terms.
+BLOCKSCALE_DEVICE bool fit_terms(const Sheet& sheet, const Chunk& values) {
   float largest = 0;
   uint32_t least = ~0U;  // Zero wraps round to the largest.
 #pragma unroll
@@ -43,42 +39,150 @@ BLOCKSCALE_DEVICE bool fit_terms(const Chunk& values) {
     largest = fmaxf(largest, fabsf(value));
     least = min(least, 2 * bits_of(value) - 1);
   }
-  return bits_of(largest) != kInfinityBits && least >= 2 * bits_of(kLeastWithTerms) - 1;
+  return largest <=
+             (sheet.is_half ? type_info(DataType::HALF).max : type_info(DataType::FLOAT).max) &&
+         least >= 2 * bits_of(sheet.least_value) - 1;
+}
+
+template <DataType kType, class Packed>
+BLOCKSCALE_DEVICE Chunk values_of(const Packed& codes) {
+  Chunk values;
+#pragma unroll
+  for (int at = 0; at < kChunk; at += 2) {
+    float2 two{value_of<kType>(codes.code(at)), value_of<kType>(codes.code(at + 1))};
+    if constexpr ((kType == DataType::FP8_E4M3 || kType == DataType::FP8_E5M2) && kConvertsFp8)
+      two = __half22float2(
+          __nv_cvt_fp8x2_to_halfraw2(codes.units[at / 4] >> at % 4 * 8, fp8_kind(kType)));
+    values[at] = two.x, values[at + 1] = two.y;
+  }
+  return values;
+}
+
+// What is rare stands out of line, here and below: a cold kernel waits for each jump over it.
+inline __device__ __noinline__ int64_t origin_of_any_batch(const View& view, const Shape& shape,
+                                                           int batch) {
+  return batch_origin(view, shape, batch);
 }
 
 // Where a thread's first row starts, in elements.
 struct SheetOrigin {
   int64_t data;
   int64_t scale;
-  int64_t global;
 
-  // The operand and its shape are read only past the first batch.
   BLOCKSCALE_DEVICE SheetOrigin(const Sheet& sheet, const Operand& operand, const Shape& shape,
                                 int batch, int row)
-      : data(int64_t{row} * sheet.data.rows.step),
-        scale(sheet.scale.rows.offset(row)),
-        global(sheet.has_global ? sheet.global.rows.offset(row) : 0) {
-    if (batch == 0) return;
-    data += batch_origin(operand.data, shape, batch);
-    if (sheet.scale_type != DataType::NOT_SET) scale += batch_origin(operand.scale, shape, batch);
-    if (sheet.has_global) global += batch_origin(operand.global, shape, batch);
+      : data(int64_t{row} * sheet.data.rows.step + batch * sheet.data.batch_step),
+        scale(sheet.scale.rows.offset(row) + batch * sheet.scale.batch_step) {
+    if (sheet.has_batch_steps) [[likely]]
+      return;
+    data += origin_of_any_batch(operand.data, shape, batch);
+    scale += origin_of_any_batch(operand.scale, shape, batch);
   }
 };
 
+// A row's factors, but for a shift.
+BLOCKSCALE_DEVICE SplitGlobal row_factors(const Sheet& sheet, const Operand& operand,
+                                          const Shape& shape, int batch, int row) {
+  if (!sheet.defers_global) return {power_of_two(sheet.lift), power_of_two(-sheet.lift)};
+  const Plane& plane = sheet.global;
+  if (plane.base == nullptr) return split_global(sheet.constant_global);
+  int64_t offset = plane.rows.offset(row) + batch * plane.batch_step;
+  if (!sheet.has_batch_steps) [[unlikely]]
+    offset += origin_of_any_batch(operand.global, shape, batch);
+  return split_global(load_global(reinterpret_cast<const float*>(plane.base) + offset));
+}
+
+// The early factors of a thread's rows: a table, or else one for all.
+struct EarlyFactors {
+  const float* table;
+  float common = 1;
+};
+
+template <size_t kCount>
+BLOCKSCALE_DEVICE std::array<float, kCount> scale_values(
+    const Sheet& sheet, const std::array<uint32_t, kCount>& codes) {
+  std::array<float, kCount> values;
+  visit_type<DataType::FP8_E8M0, DataType::FP8_E4M3, DataType::FLOAT>(
+      sheet.scale_type, [&]<DataType kScale>() {
+#pragma unroll
+        for (size_t at = 0; at < kCount; ++at) values[at] = value_of<kScale>(codes[at]);
+      });
+  return values;
+}
+
+// codes[at] = the scale that lies offset_of(at) from `first`.
+template <size_t kCount, class OffsetOf>
+BLOCKSCALE_DEVICE void fetch_scales(const Sheet& sheet, int64_t first,
+                                    std::array<uint32_t, kCount>& codes,
+                                    const OffsetOf& offset_of) {
+  const auto fetch_as = [&]<class Code>() {
+    const Code* start = reinterpret_cast<const Code*>(sheet.scale.base) + first;
+#pragma unroll
+    for (int at = 0; at < int{kCount}; ++at) codes[at] = load_global(start + offset_of(at));
+  };
+  sheet.scale_type == DataType::FLOAT ? fetch_as.template operator()<uint32_t>()
+                                      : fetch_as.template operator()<uint8_t>();
+}
+
+// `count` codes from any place, and then zeros.
+template <int kBits>
+BLOCKSCALE_DEVICE PackedChunk<kBits> gather(const uint8_t* base, int64_t first, int count) {
+  const uint8_t* start = base + first_byte(first, kBits);
+  __builtin_assume(__isGlobal(start));
+  Codes codes{};
+  if constexpr (kBits >= 8) {
+#pragma unroll
+    for (int at = 0; at < kChunk; ++at) {
+      if (at < count) codes[at] = load_code(start, at, kBits);
+    }
+  } else {
+    const int skew = static_cast<int>(first & 7) * kBits & 7;
+    const int bits = min(count, kChunk) * kBits;
+    uint64_t window = 0;
+#pragma unroll
+    for (int byte = 0; byte <= kBits; ++byte) {
+      if (bits > 0 && 8 * byte < skew + bits) window |= uint64_t{start[byte]} << 8 * byte;
+    }
+    window = window >> skew & ((uint64_t{1} << bits) - 1);
+#pragma unroll
+    for (int at = 0; at < kChunk; ++at) codes[at] = window >> at * kBits & ((1U << kBits) - 1);
+  }
+  return PackedChunk<kBits>::of(codes);
+}
+
+template <int kBits>
+using PatchCodes = std::array<PackedChunk<kBits>, kPatchLines>;
+
+template <int kBits>
+BLOCKSCALE_DEVICE PatchCodes<kBits> gather_patch(const uint8_t* base, int64_t first, int step,
+                                                 int lines, int columns) {
+  PatchCodes<kBits> codes;
+#pragma unroll
+  for (int line = 0; line < kPatchLines; ++line, first += step)
+    codes[line] = gather<kBits>(base, first, line < lines ? columns : 0);
+  return codes;
+}
+
+template <int kBits>
+__device__ __noinline__ PatchCodes<kBits> gather_rare_patch(const uint8_t* base, int64_t first,
+                                                            int step, int lines, int columns) {
+  return gather_patch<kBits>(base, first, step, lines, columns);
+}
+
 // kFactors is the number of a patch's scales. The values are real, but for the late parts of
-// deferred scales, and zero past the end of K.
-template <DataType kType, int kFactors>
+// deferred scales and row factors, and zero past the end of K.
+template <DataType kType, int kFactors, bool kMayBeHalf>
 class SheetReader {
  public:
+  static constexpr bool kMayStay = kType == DataType::BFLOAT16;  // And then is only checked.
+
   // The thread has `rows` from its first to the operand's end.
-  BLOCKSCALE_DEVICE SheetReader(const Sheet& sheet, const SheetOrigin& origin, int rows)
-      : sheet_(sheet), origin_(origin), rows_(rows) {
-    if (kFactors > 0 && sheet.has_global && rows > 0) global_ = early_global(origin.global);
-  }
+  BLOCKSCALE_DEVICE SheetReader(const Sheet& sheet, const SheetOrigin& origin, int rows,
+                                const EarlyFactors& early)
+      : sheet_(sheet), origin_(origin), rows_(rows), early_(early) {}
 
   // Starts the loads of the patch at k.
   BLOCKSCALE_DEVICE void fetch(int k) {
-    k_ = k;
     const int depth = sheet_.depth - k;
     const int lines = sheet_.along_k ? rows_ : depth;
     const int columns = sheet_.along_k ? depth : rows_;
@@ -86,22 +190,24 @@ class SheetReader {
     last_factor_ = min(lines, columns) <= 0 ? -1 : (kFactors == kChunk ? columns : lines) - 1;
     if (last_factor_ < 0) return;
     const int step = sheet_.data.within.step;
-    int64_t first = origin_.data + int64_t{k} * sheet_.data.k.step;
-    if (sheet_.is_packed && columns >= kChunk) {
+    const int64_t first = origin_.data + int64_t{k} * sheet_.data.k.step;
+    if (sheet_.is_packed && columns >= kChunk) [[likely]] {
       const uint8_t* chunk = sheet_.data.base + first_byte(first, kBits);
 #pragma unroll
       for (int line = 0; line < kPatchLines; ++line, chunk += first_byte(step, kBits)) {
         if (line < lines) codes_[line] = load_global(reinterpret_cast<const Packed*>(chunk));
       }
+    } else if constexpr (kBits > 8) {
+      codes_ = gather_patch<kBits>(sheet_.data.base, first, step, lines, columns);
     } else {
-#pragma unroll
-      for (int line = 0; line < kPatchLines; ++line, first += step)
-        codes_[line] = gather(first, line < lines ? columns : 0);
+      codes_ = gather_rare_patch<kBits>(sheet_.data.base, first, step, lines, columns);
     }
-    if (sheet_.scale_type == DataType::FLOAT) {
-      fetch_scales<uint32_t>();
-    } else {
-      fetch_scales<uint8_t>();
+    if constexpr (kFactors > 0) {
+      const Plane& plane = sheet_.scale;
+      // Factors past the last repeat it.
+      fetch_scales(sheet_, origin_.scale + plane.k.offset(k), scales_, [&](int at) {
+        return (min(at, last_factor_) >> plane.within.shift) * plane.within.step;
+      });
     }
   }
 
@@ -109,28 +215,34 @@ class SheetReader {
   // terms do not hold a value.
   template <class Store>
   BLOCKSCALE_DEVICE void emit(uint32_t& unfit, const Store& store) const {
-    Factors factors{};
-    if constexpr (kFactors > 0) {
+    if constexpr (kFactors == 0) {
+#pragma unroll
+      for (int line = 0; line < kPatchLines; ++line) emit_plain(line, unfit, store);
+    } else {
+      Factors factors{};
       if (last_factor_ >= 0) factors = checked_factors(unfit);
-    }
-#pragma unroll
-    for (int line = 0; line < kPatchLines; ++line) {
-      Chunk values;
-#pragma unroll
-      for (int at = 0; at < kChunk; ++at) {
-        values[at] = value_of<kType>(codes_[line].code(at));
-        if constexpr (kFactors > 0) values[at] *= factors[kFactors == kChunk ? at : line];
+      if (sheet_.terms > 1) [[unlikely]] {
+        for_each_line_rolled(
+            codes_, factors, [&](int line, const Packed& codes, const Factors& own) {
+              split_into_terms(scaled(codes, own, 0), sheet_.terms,
+                               [&](int term, const uint4& numbers) { store(line, term, numbers); });
+            });
+        return;
       }
-      if constexpr (kBits > 8 && kType != DataType::BFLOAT16) unfit |= fit_terms(values) ? 0 : 1;
-      split_into_terms(values, kType == DataType::BFLOAT16 ? 1 : sheet_.terms,
-                       [&](int term, const uint4& numbers) { store(line, term, numbers); });
+      const auto store_all = [&](const auto& pack) {
+#pragma unroll
+        for (int line = 0; line < kPatchLines; ++line)
+          store(line, 0, pack(scaled(codes_[line], factors, line)));
+      };
+      if (is_half()) return store_all([](const Chunk& values) { return as_halves(values); });
+      store_all([](const Chunk& values) { return upper_halves(values); });
     }
   }
 
   // What the values of the patch that was fetched lack of their scale.
   BLOCKSCALE_DEVICE float late_scale() const {
     if constexpr (kFactors > 0) {
-      if (sheet_.defers_scales) return split_scale(float_of(scales_[0])).late;
+      if (sheet_.defers_scales) return split_global(float_of(scales_[0])).late;
     }
     return 1;
   }
@@ -140,119 +252,122 @@ class SheetReader {
   using Packed = PackedChunk<kBits>;
   using Factors = std::array<float, kFactors>;
 
-  // `count` codes from any place, and then zeros.
-  BLOCKSCALE_DEVICE Packed gather(int64_t first, int count) const {
-    const uint8_t* start = sheet_.data.base + first_byte(first, kBits);
-    __builtin_assume(__isGlobal(start));
-    Codes codes{};
-    if constexpr (kBits >= 8) {
+  BLOCKSCALE_DEVICE bool is_half() const {
+    return kMayBeHalf && (kBits <= 8 || kType == DataType::HALF) && sheet_.is_half;
+  }
+
+  static BLOCKSCALE_DEVICE Chunk scaled(const Packed& codes, const Factors& factors, int line) {
+    Chunk values = values_of<kType>(codes);
 #pragma unroll
-      for (int at = 0; at < kChunk; ++at) {
-        if (at < count) codes[at] = load_code(start, at, kBits);
-      }
+    for (int at = 0; at < kChunk; ++at) values[at] *= factors[kFactors == kChunk ? at : line];
+    return values;
+  }
+
+  template <class Store>
+  BLOCKSCALE_DEVICE void emit_plain(int line, uint32_t& unfit, const Store& store) const {
+    Chunk values = values_of<kType>(codes_[line]);
+    if constexpr (kType == DataType::BFLOAT16) {
+      if (sheet_.needs_check && !fit_terms(sheet_, values)) unfit = 1;
+      store(line, 0, __builtin_bit_cast(uint4, codes_[line]));
+    } else if (is_half()) {
+#pragma unroll
+      for (float& value : values) value *= early_.common;
+      if (!fit_terms(sheet_, values)) unfit = 1;
+      store(line, 0, as_halves(values));
     } else {
-      const int skew = static_cast<int>(first & 7) * kBits & 7;
-      const int bits = min(count, kChunk) * kBits;
-      uint64_t window = 0;
-#pragma unroll
-      for (int byte = 0; byte <= kBits; ++byte) {
-        if (bits > 0 && 8 * byte < skew + bits) window |= uint64_t{start[byte]} << 8 * byte;
-      }
-      window = window >> skew & ((uint64_t{1} << bits) - 1);
-#pragma unroll
-      for (int at = 0; at < kChunk; ++at) codes[at] = window >> at * kBits & ((1U << kBits) - 1);
+      if (!fit_terms(sheet_, values)) unfit = 1;
+      split_into_terms(values, sheet_.terms,
+                       [&](int term, const uint4& numbers) { store(line, term, numbers); });
     }
-    return Packed::of(codes);
   }
 
-  // Factors past the last repeat it.
-  BLOCKSCALE_DEVICE int offset_within(const Plane& plane, int at) const {
-    return (min(at, last_factor_) >> plane.within.shift) * plane.within.step;
-  }
-
-  template <class Code>
-  BLOCKSCALE_DEVICE void fetch_scales() {
-    const Plane& plane = sheet_.scale;
-    const Code* first =
-        reinterpret_cast<const Code*>(plane.base) + origin_.scale + plane.k.offset(k_);
+  // Calls visit(line, its codes, the factors with the line's first). Shifting keeps the rolled
+  // loop's arrays in registers.
+  template <class Visit>
+  static BLOCKSCALE_DEVICE void for_each_line_rolled(PatchCodes<kBits> codes, Factors factors,
+                                                     const Visit& visit) {
+#pragma unroll 1
+    for (int line = 0; line < kPatchLines; ++line) {
+      visit(line, codes[0], factors);
 #pragma unroll
-    for (int at = 0; at < kFactors; ++at)
-      scales_[at] = load_global(first + offset_within(plane, at));
-  }
-
-  BLOCKSCALE_DEVICE float early_global(int64_t offset) const {
-    const auto* values = reinterpret_cast<const float*>(sheet_.global.base);
-    const float global = values == nullptr ? sheet_.constant_global : load_global(values + offset);
-    return sheet_.defers_global ? split_global(global).early : global;
+      for (int at = 1; at < kPatchLines; ++at) {
+        codes[at - 1] = codes[at];
+        if constexpr (kFactors == kPatchLines) factors[at - 1] = factors[at];
+      }
+    }
   }
 
   BLOCKSCALE_DEVICE Factors checked_factors(uint32_t& unfit) const {
-    Factors factors;
-    visit_type<DataType::FP8_E8M0, DataType::FP8_E4M3, DataType::FLOAT>(
-        sheet_.scale_type, [&]<DataType kScale>() {
+    Factors scales = scale_values(sheet_, scales_);
+    if (sheet_.defers_scales) scales.fill(split_global(scales[0]).early);
+    Factors factors = scales;
+    if (sheet_.has_row_factors) {
+      const int step = sheet_.along_k == (kFactors == kPatchLines) ? 1 : 0;
+      if (early_.table == nullptr) {
 #pragma unroll
-          for (int at = 0; at < kFactors; ++at) factors[at] = value_of<kScale>(scales_[at]);
-        });
-    if (sheet_.defers_scales) {
-      const float early = split_scale(factors[0]).early;
+        for (float& factor : factors) factor *= early_.common;
+      } else {
 #pragma unroll
-      for (float& factor : factors) factor = early;
-    } else if (sheet_.has_global) {
-      const Plane& plane = sheet_.global;
-#pragma unroll
-      for (int at = 0; at < kFactors; ++at) {
-        const float global =
-            sheet_.has_one_global
-                ? global_
-                : early_global(origin_.global + plane.k.offset(k_) + offset_within(plane, at));
-        factors[at] = checked_product(factors[at], global, unfit);
+        for (int at = 0; at < kFactors; ++at) factors[at] *= early_.table[at * step];
       }
     }
-    // An element of a named format times a factor within these fits.
+    const uint32_t least = bits_of(sheet_.least_factor);
     bool is_safe = true;
 #pragma unroll
     for (const float factor : factors)
-      is_safe &= magnitude_bits(factor) - bits_of(0x1p-80F) <= bits_of(0x1p80F) - bits_of(0x1p-80F);
-    if (!is_safe) unfit |= has_unfit_values(codes_, factors, sheet_.terms);
+      is_safe &= magnitude_bits(factor) - least <= bits_of(sheet_.most_factor) - least;
+    if (!is_safe) [[unlikely]]
+      unfit |= has_unfit_values(sheet_, codes_, scales, factors);
     return factors;
   }
 
-  static __device__ __noinline__ uint32_t has_unfit_values(std::array<Packed, kPatchLines> codes,
-                                                           Factors factors, int terms) {
+  static __device__ __noinline__ uint32_t has_unfit_values(const Sheet& sheet,
+                                                           PatchCodes<kBits> all_codes,
+                                                           Factors scales, Factors all_factors) {
     uint32_t unfit = 0;
-#pragma unroll 1
-    for (int line = 0; line < kPatchLines; ++line) {
+    // A factor that has lost bits must fail every element but zero: blocks of those have the least
+    // scale.
 #pragma unroll
-      for (int at = 0; at < kChunk; ++at) {
-        checked_product(value_of<kType>(codes[line].code(at)),
-                        factors[kFactors == kChunk ? at : line], unfit,
-                        terms > 1 ? kLeastWithTerms : 0x1p-126F);
-      }
+    for (int at = 0; at < kFactors && sheet.has_row_factors; ++at) {
+      float& factor = all_factors[at];
+      if (fabsf(factor) < 0x1p-126F && scales[at] != 0) factor = 0x1p-149F;
+      if (magnitude_bits(factor) == kInfinityBits) unfit = 1;
     }
+    const float least_value = sheet.least_value;
+    const bool is_half = sheet.is_half;
+    for_each_line_rolled(
+        all_codes, all_factors, [&](int, const Packed& codes, const Factors& factors) {
+          const Chunk elements = values_of<kType>(codes);
+#pragma unroll
+          for (int at = 0; at < kChunk; ++at) {
+            const float value = checked_product(elements[at], factors[kFactors == kChunk ? at : 0],
+                                                unfit, least_value);
+            if (kMayBeHalf && is_half && fabsf(__half2float(__float2half_rn(value)) - value) > 0)
+              unfit = 1;
+          }
+        });
     return unfit;
   }
 
   const Sheet& sheet_;
   SheetOrigin origin_;
   int rows_;
-  float global_ = 1;
-  int k_ = 0;
+  EarlyFactors early_;
   int last_factor_ = -1;  // Negative if the patch lies outside the operand.
-  std::array<Packed, kPatchLines> codes_;
+  PatchCodes<kBits> codes_;
   std::array<uint32_t, kFactors> scales_;
 };
 
-// Calls use(the sheet's reader), so that a loop along K has no choice of type in it.
-template <class Use>
-BLOCKSCALE_DEVICE void with_reader(const Sheet& sheet, const SheetOrigin& origin, int rows,
-                                   const Use& use) {
+// Calls use<the type of the sheet's reader>(), so that a loop has no choice of type in it.
+template <bool kMayBeHalf, class Use>
+BLOCKSCALE_DEVICE void with_reader_type(const Sheet& sheet, const Use& use) {
   const auto read_as = [&]<DataType kType>() {
     if constexpr (type_info(kType).bits > 8) {
-      use(SheetReader<kType, 0>(sheet, origin, rows));
+      use.template operator()<SheetReader<kType, 0, kMayBeHalf>>();
     } else if (sheet.has_column_factors) {
-      use(SheetReader<kType, kChunk>(sheet, origin, rows));
+      use.template operator()<SheetReader<kType, kChunk, kMayBeHalf>>();
     } else {
-      use(SheetReader<kType, kPatchLines>(sheet, origin, rows));
+      use.template operator()<SheetReader<kType, kPatchLines, kMayBeHalf>>();
     }
   };
   if (!visit_element_type(sheet.type, read_as)) with_value_type(sheet.type, read_as);

@@ -2,24 +2,51 @@
 
 #include "engines/cuda/kernels/launchers.hpp"
 #include "engines/cuda/kernels/sheet.hpp"
+#include "engines/lt/gemm_factors.hpp"
 
 namespace blockscale::cuda {
 
-// Writes an operand as a sum of BF16 matrices, largest first, in the direction that it runs. They
+constexpr int kWidenThreads = 128;
+constexpr int kResidentWidenBlocks = 8;
+
+// A band has a patch's lines for each of a few mates. Neighbouring mates take neighbouring chunks.
+struct PatchCount {
+  int batches = 0;
+  int bands = 0;
+  int chunks = 0;
+};
+
+// Writes an operand as a sum of 16-bit matrices, largest first, in the direction that it runs. They
 // are padded to whole chunks along both axes, and along K with zeros.
 struct WidenJob {
-  Sheet sheet;
-  uint32_t blocks = 0;  // Each writes one byte of `unfit`.
-  int piece_depth = 0;
-  uint16_t* widened = nullptr;
-  int64_t pitch = 0;
+  uint32_t blocks = 0;
+  bool counts_batches = false;  // See UnfitRows.
+  int lines = 0;
+  int mate_shift = 0;  // 1 << this many threads share a band, and with it their scales.
+  PatchCount patches;
+  PatchCount step;              // From one of a thread's patches to the next.
+  uint16_t* widened = nullptr;  // Null if the operand is only checked.
+  int pitch = 0;
   int64_t batch_stride = 0;
   int64_t term_stride = 0;
-  UnfitRows unfit;
+  // With a factor table, each batch has `factor_rows` of both. Else `late` has one chunk, all
+  // alike.
+  float* early = nullptr;
+  float* late = nullptr;
+  int factor_rows = 0;
+  Sheet sheet;
   Shape shape;  // The operand's own batches, rows and K.
   Operand source;
 };
 
-void launch_widen(const std::array<WidenJob, 2>& jobs, const Queue& queue);
+struct WidenJobs {
+  UnfitBits* unfit = nullptr;  // For each thread block.
+  // If not null, it gets the product of the late factors, and neither sheet has a table.
+  lt::GemmFactors* factors = nullptr;
+  std::array<WidenJob, 2> operands;
+};
+
+void launch_factor_tables(const WidenJobs& jobs, const Queue& queue);
+void launch_widen(const WidenJobs& jobs, const Queue& queue);
 
 }  // namespace blockscale::cuda

@@ -6,7 +6,17 @@
 namespace blockscale::cuda::tiled {
 namespace {
 
+constexpr int kTileThreads = kTile * kTile / (kChunk * kPatchLines);
 static_assert(kThreads == 2 * kTileThreads);
+
+// Where a thread's patch starts in its tile.
+struct PatchPlace {
+  int line = static_cast<int>(threadIdx.x % kTileThreads) / (kTile / kChunk) * kPatchLines;
+  int column = static_cast<int>(threadIdx.x) % (kTile / kChunk) * kChunk;
+
+  BLOCKSCALE_DEVICE int row(const Sheet& sheet) const { return sheet.along_k ? line : column; }
+  BLOCKSCALE_DEVICE int k(const Sheet& sheet) const { return sheet.along_k ? column : line; }
+};
 
 // The padding spreads lines over the banks.
 using Term = std::array<std::array<uint16_t, kTile + 8>, kTile>;
@@ -72,10 +82,12 @@ BLOCKSCALE_DEVICE void add_step(const DirectProduct& p, const Squares& a, const 
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     multiply_directly(const __grid_constant__ DirectProduct p) {
-  extern __shared__ uint4 shared[];  // NOLINT(modernize-avoid-c-arrays)
+  __shared__ std::array<std::array<float, kTile>, 2> early_globals;
   __shared__ std::array<std::array<float, kTile>, 2> late_globals;
   __shared__ std::array<float, 2> late_scales;
+  uint8_t* shared = block_memory();
   const MatmulProblem& problem = p.problem;
+  warm_parameters(p);
   const Part part(p.output, p.sheets[0].depth);
   const uint32_t line = part.tile / p.across;
   ResultTile tile{line / p.down, line % p.down * kTile, p.sheets[0].rows,
@@ -107,10 +119,22 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   Term* own_terms = side == 0 ? of_a : of_b;
   if (!p.is_grouped) follow_previous_kernel();
 
+  if (own < kTile) {
+    const SplitGlobal global =
+        end_k > 0 ? row_factors(sheet, operand, problem.shape, static_cast<int>(tile.batch),
+                                min(first_row + own, end_row - 1))
+                  : SplitGlobal{1, 1};
+    early_globals[side][own] = global.early;
+    late_globals[side][own] = global.late;
+  }
+  if (sheet.defers_global) sync_threads<kTileThreads>(2 + side);
+
   WarpSums totals{};
   uint32_t unfit = 0;
+  const EarlyFactors early{&early_globals[side][place.row(sheet)]};
   // The two halves meet at their barrier from different loops.
-  with_reader(sheet, origin, end_k > 0 ? end_row - row : 0, [&](auto reader) {
+  with_reader_type<false>(sheet, [&]<class Reader>() {
+    Reader reader(sheet, origin, end_k > 0 ? end_row - row : 0, early);
 #pragma unroll 1
     for (int k = first_k;; k += kTile) {
       if (k < end_k) reader.fetch(k + place.k(sheet));
@@ -127,10 +151,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       });
     }
   });
-  if (own < kTile) {
-    late_globals[side][own] = late_global_of(sheet, operand, problem.shape, tile.batch,
-                                             first_row + own, end_k > 0 ? end_row : 0);
-  }
 
   auto& results = *reinterpret_cast<SumTile*>(shared);
   if (__syncthreads_or(static_cast<int>(unfit)) != 0) {

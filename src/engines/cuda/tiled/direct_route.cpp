@@ -14,7 +14,7 @@ bool suits_groups(const Sheet& a) {
 class DirectRoute {
  public:
   DirectRoute(const MatmulProblem& problem, const DeviceInfo& device)
-      : product_{.sheets = sheets_of(problem),
+      : product_{.sheets = direct_sheets(problem),
                  .down = static_cast<uint32_t>(ceil_div(problem.m(), kTile)),
                  .across = static_cast<uint32_t>(ceil_div(problem.n(), kTile)),
                  .is_grouped = problem.is_grouped(),
@@ -44,7 +44,7 @@ class DirectRoute {
 
 Answer plan_direct(const MatmulProblem& problem, const DeviceInfo& device) {
   if (problem.epilogue.is_present) return Declined{"the direct kernel runs no epilogue"};
-  const auto [a, b] = sheets_of(problem);
+  const auto [a, b] = direct_sheets(problem);
   if (!a.is_regular || !b.is_regular || (problem.is_grouped() && !suits_groups(a)))
     return Declined{"the direct kernel does not take these types or blocks"};
   return step_of("direct, mma.sync", std::make_shared<const DirectRoute>(problem, device));

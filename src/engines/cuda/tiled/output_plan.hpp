@@ -20,18 +20,16 @@ class OutputPlan {
         staged_(problem.shape, problem.c, 1, scratch) {
     if (needs_finish_)
       sums_ = ScratchMatrix(problem.shape, DataType::FLOAT, true, split.parts, scratch);
-    const View& c = needs_finish_ ? sums_.view : problem.c;
     output_ = {.blocks = static_cast<uint32_t>(split.tiles * split.parts),
                .parts = static_cast<uint32_t>(split.parts),
                .part_depth = split.part_depth,
                .part_stride = needs_finish_ ? sums_.elements : 0,
-               .pitch = c.stride[problem.shape.rank - 2],
-               .step = c.stride[problem.shape.rank - 1],
                .columns = static_cast<int>(problem.n()),
-               .bits = bit_width(c.type),
                .is_cluster = split.parts > 1 && !needs_finish_,
                .is_aligned = needs_finish_ || has_result_chunks(problem),
-               .is_quantized = !needs_finish_ && can_quantize_output(problem)};
+               .is_quantized = !needs_finish_ && can_quantize_output(problem),
+               .has_batch_step = problem.shape.rank <= 3,
+               .rule = problem.c_target.rule};
   }
 
   bool quantizes() const { return output_.is_quantized; }
@@ -44,18 +42,23 @@ class OutputPlan {
   void run(Product& product, const Call& call) const {
     const Queue queue = queue_of(call);
     MatmulProblem& problem = product.problem;
-    product.output = output_;
+    const auto launch_into = [&](const View& results, int bits) {
+      Output& output = product.output = output_;
+      output.bits = bits;
+      output.results = Results::of(results, problem.shape);
+      output.scales = Results::of(problem.c_target.scales, problem.shape);
+      launch(product, queue);
+    };
     if (!needs_finish_) {
       staged_.write(problem.c, call.scratch, queue.stream, [&](int bits) {
-        product.output.bits = bits;
-        launch(product, queue);
+        launch_into(quantizes() ? problem.c_target.codes : problem.c, bits);
       });
       return;
     }
     FinishJob finish{problem.shape,  sums_.bound(call.scratch),  static_cast<int>(output_.parts),
                      sums_.elements, has_result_chunks(problem), problem.c};
     problem.c = finish.sums;
-    launch(product, queue);
+    launch_into(problem.c, bit_width(DataType::FLOAT));
     staged_.write(finish.c, call.scratch, queue.stream,
                   [&](int bits) { launch_finish(finish, bits, queue); });
   }

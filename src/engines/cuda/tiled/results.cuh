@@ -27,20 +27,18 @@ struct Part {
         end_k(min(first_k + output.part_depth, depth)) {}
 };
 
+// Those that every thread block reads.
+template <class Product>
+BLOCKSCALE_DEVICE void warm_parameters(const Product& p) {
+  warm_constants(&p.sheets, offsetof(Product, problem) - offsetof(Product, sheets), kThreads);
+}
+
 inline __device__ __noinline__ void sum_exactly(const MatmulProblem& p, ResultTile tile,
                                                 int first_k, int end_k, ExactTiles& shared,
                                                 SumTile& results) {
   sum_tile_exactly(p, tile, first_k, end_k, shared, [&](int row, int column, double sum) {
     results[row][column] = static_cast<float>(sum);
   });
-}
-
-// What is left of a row's global scale to multiply its sums.
-BLOCKSCALE_DEVICE float late_global_of(const Sheet& sheet, const Operand& operand,
-                                       const Shape& shape, int64_t batch, int row, int end_row) {
-  return sheet.defers_global && row < end_row
-             ? late_global(matrix_at(operand.global, shape, batch), row)
-             : 1;
 }
 
 // Stores kSide x kSide tiles from `tile` on. The blocks of a cluster take their bands in turn.
@@ -65,6 +63,11 @@ class ResultWriter {
       if (output_.is_cluster) add_parts();
     }
     output_.is_quantized ? quantize() : store();
+    // Other blocks may still be reading this one's sums.
+    if constexpr (kIsHopperOrLater) {
+      __syncwarp();
+      if (output_.is_cluster) wait_for_cluster();
+    }
   }
 
  private:
@@ -103,24 +106,26 @@ class ResultWriter {
       }
       *reinterpret_cast<std::array<float4, 2>*>(own) = totals;
     });
-    sync_cluster();
+    __syncthreads();
+    arrive_in_cluster();
   }
 
   static BLOCKSCALE_DEVICE Chunk load_along(const float* first) {
     return __builtin_bit_cast(Chunk, *reinterpret_cast<const PackedChunk<32>*>(first));
   }
 
-  BLOCKSCALE_DEVICE int64_t origin_of(const View& view, int64_t pitch) const {
-    return (tile_.batch == 0 ? 0 : batch_origin(view, problem_.shape, tile_.batch)) +
-           tile_.row * pitch;
+  BLOCKSCALE_DEVICE int64_t origin_of(const Results& results) const {
+    return (output_.has_batch_step ? tile_.batch * results.batch_step
+                                   : batch_origin(problem_.c, problem_.shape, tile_.batch)) +
+           tile_.row * results.pitch;
   }
 
   BLOCKSCALE_DEVICE void store() const {
-    const int64_t pitch = output_.pitch;
-    const int64_t step = output_.step;
-    const int64_t origin =
-        origin_of(problem_.c, pitch) + part_ * output_.part_stride + tile_.column * step;
-    with_result_store(problem_.c, output_.bits, [&](const auto& store_chunk) {
+    const Results& c = output_.results;
+    const int64_t pitch = c.pitch;
+    const int64_t step = c.step;
+    const int64_t origin = origin_of(c) + part_ * output_.part_stride + tile_.column * step;
+    with_result_store(c.base, c.type, output_.bits, [&](const auto& store_chunk) {
       if (output_.is_aligned) {
         for_each_band(true, [&](int row, int column, const float* first) {
           if (row >= rows_ || column >= columns_) return;
@@ -140,22 +145,14 @@ class ResultWriter {
   }
 
   BLOCKSCALE_DEVICE void quantize() const {
-    const ResultTarget& target = problem_.c_target;
-    const int64_t code_pitch = target.codes.stride[problem_.shape.rank - 2];
-    const int64_t scale_pitch = target.scales.stride[problem_.shape.rank - 2];
-    const int64_t first_code = origin_of(target.codes, code_pitch);
-    uint8_t* scales = target.scales.base + origin_of(target.scales, scale_pitch);
-    visit_element_type(target.codes.type, [&]<DataType kElement>() {
-      constexpr int kBits = type_info(kElement).bits;
-      uint8_t* codes = target.codes.base + first_byte(first_code, kBits);
-      for_each_band(true, [&](int row, int column, const float* first) {
-        const auto piece = quantize_piece<kElement>(load_along(first), target.rule, kWholeWarp);
-        if (row < rows_ && column < columns_) {
-          piece.store(codes + row * first_byte(code_pitch, kBits), scales + row * scale_pitch,
-                      static_cast<uint32_t>(tile_.column + column) / kChunk);
-        }
-        __syncwarp();
-      });
+    const Results& codes = output_.results;
+    const int64_t first_code = origin_of(codes);
+    uint8_t* scales = output_.scales.base + origin_of(output_.scales);
+    for_each_band(true, [&](int row, int column, const float* first) {
+      quantize_into_row({.base = codes.base, .type = codes.type}, first_code + row * codes.pitch,
+                        scales + row * output_.scales.pitch, output_.rule, load_along(first),
+                        static_cast<int>(tile_.column + column) / kChunk,
+                        row < rows_ && column < columns_);
     });
   }
 

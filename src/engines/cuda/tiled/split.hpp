@@ -7,7 +7,7 @@
 
 namespace blockscale::cuda::tiled {
 
-// Thread blocks that a multiprocessor holds.
+// The most thread blocks that a multiprocessor holds.
 constexpr int kResidentBlocks = 2;
 // The widened kernel's tile is this many of the direct kernel's along each side.
 constexpr int kWideTiles = 2;
@@ -19,11 +19,15 @@ struct Split {
   int part_depth;
   // The parts of a tile are a cluster, and add up their sums. Else a second kernel does.
   bool is_cluster;
+  int resident_blocks;  // On a multiprocessor.
   double microseconds;  // On an H100.
 };
 
 // Both kernels apply the fractions of large blocks' scales to their sums.
-std::array<Sheet, 2> sheets_of(const MatmulProblem& problem);
+inline Sheets direct_sheets(const MatmulProblem& problem) { return sheets_of(problem, kWideTile); }
+inline Sheets widened_sheets(const MatmulProblem& problem) {
+  return as_half_if_possible(problem, direct_sheets(problem));
+}
 
 Split split_direct(const MatmulProblem& problem, const DeviceInfo& device);
 Split split_widened(const MatmulProblem& problem, const DeviceInfo& device);
