@@ -115,7 +115,9 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/fold/repack.cu
     engines/cuda/fused/hopper_product.cu
     engines/cuda/fused/hopper_thin_product.cu
+    engines/cuda/fused/paired_product.cu
     engines/cuda/fused/single_product.cu
+    engines/cuda/fused/wide_product.cu
     engines/cuda/tiled/widened_product.cu)
   set_target_properties(blockscale_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   add_library(blockscale_portable STATIC engines/cuda/fused/portable_product.cu)

@@ -98,9 +98,11 @@ struct KernelTypes {
 
 using ProductKernel = void (*)(Product);
 
-// For compute capability 9.0 only.
+// For compute capability 9.0 only. Each has a file, so that they compile side by side.
 ProductKernel hopper_thin_product(const KernelTypes& types);
 ProductKernel single_product(const KernelTypes& types);
+ProductKernel wide_product(const KernelTypes& types);
+ProductKernel paired_product(const KernelTypes& types);
 ProductKernel hopper_product(const KernelTypes& types, Flavour flavour);
 // Fills in `device.clusters`, for the current device.
 void count_clusters(DeviceInfo& device);
