@@ -13,10 +13,8 @@
 namespace blockscale::cuda {
 namespace {
 
-// An H100's rates, for each microsecond.
-constexpr double kReadBytes = 3.0e6;
-constexpr double kCopyBytes = 2.5e6;  // Read and written together.
-constexpr double kBfloat16Operations = 8.3e8;
+// What an H100 reads and writes together in a microsecond.
+constexpr double kCopyBytes = 2.5e6;
 
 double elements_of(const MatmulProblem& problem, const Operand& operand, int64_t rows) {
   return static_cast<double>(operand_shape(problem, operand, rows).volume());

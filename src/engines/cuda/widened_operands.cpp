@@ -63,7 +63,8 @@ WidenJob WidenedOperand::job(const Operand& operand, uint8_t* scratch) const {
   job.source = operand;
   job.sheet.bind(operand);
   if (is_widened()) job.widened = reinterpret_cast<uint16_t*>(scratch + widened_.offset);
-  job.late = reinterpret_cast<float*>(late(scratch).base);
+  if (!job.sheet.has_row_factors || !is_widened()) return job;
+  job.late = reinterpret_cast<float*>(scratch + factors_.offset);
   if (job.factor_rows > 0) job.early = job.late + factors_.elements;
   return job;
 }
