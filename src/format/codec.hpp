@@ -82,6 +82,8 @@ BLOCKSCALE_INLINE constexpr uint32_t encode_float(const TypeInfo& type, float va
   const uint32_t magnitude = magnitude_bits(value);
   const bool is_nan = magnitude > kInfinityBits;
   if (type.bits == 32) return is_nan ? kNanBits : bits_of(value);
+  // With FP32's exponent, Inf rounds to itself and no carry reaches the sign.
+  if (type.bias == 127) return is_nan ? sign_bit(type) - 1 : round_magnitude(type, bits_of(value));
   // The power of two above a wide float's largest number encodes as its Inf.
   const uint32_t limit =
       is_wide_float(type) ? static_cast<uint32_t>(type.bias + 128) << 23 : bits_of(type.max);

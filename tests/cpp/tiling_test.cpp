@@ -8,19 +8,24 @@ namespace {
 TEST(Tiling, FitsTheKernelsAndKeepsThreadsBusy) {
   for (const Kernels& kernels : available_kernels()) {
     for (const bool is_turned : {false, true}) {
-      const Tiling largest =
-          largest_tile({.kernel = &kernels.fp32, .is_turned = is_turned}, 16384, 1 << 20);
+      const Tiling largest = largest_tile({.kernel = &kernels.fp32, .is_turned = is_turned}, 5000,
+                                          4100, 16384, 1 << 20);
       for (const int threads : {1, 2, 3, 16, 64}) {
         for (const int64_t m : {1, 17, 128, 1000, 5000}) {
           const int64_t n = 4100;
           const Tiling tiling = choose_tiling(largest, 1, m, n, 16384, threads);
           EXPECT_EQ(tiling.columns % kColumnStep, 0);
           EXPECT_LE(is_turned ? tiling.rows : tiling.columns, kSpanLength);
-          EXPECT_GE(ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns) * 9, threads * 8);
+          EXPECT_GT(ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns) * 2, threads);
         }
       }
     }
   }
+}
+
+TEST(Tiling, ARaggedEdgeDoesNotShrinkTheTiles) {
+  const Tiling tiling = choose_tiling({1024, 512}, 1, 578, 1824, 1792, 2);
+  EXPECT_GE(tiling.rows * tiling.columns, 578 * 256);
 }
 
 TEST(Tiling, ATinyProblemIsOneTask) {

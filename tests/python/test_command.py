@@ -211,8 +211,7 @@ def test_explain(command, tuned, tmp_path):
     text = command("explain", file, "--device", tuned.device)
     assert text.startswith(f"{tuned.engine} takes it")
     assert all(
-        part in text
-        for part in ("1. matmul", f"{other} declines: it needs", "reference could also")
+        part in text for part in ("1. matmul", f"{other} declines: ", "reference could also")
     )
     answers = json.loads(
         command("explain", file, "--device", tuned.device, "--json", "--engine", "reference")

@@ -36,6 +36,26 @@ HWY_INLINE CodeRow code_row(const PackJob& job, int64_t index) {
           scales.base + scales.origin + block * Format::kScales};
 }
 
+HWY_INLINE bool are_all_tame(const uint8_t* scales, int64_t count) {
+  constexpr uint8_t kRange = kLargestTameScale - kLeastTameScale;
+#if HWY_TARGET == HWY_AVX3
+  // Short rows are common, and the compiler would leave them to a scalar loop.
+  const hn::Repartition<uint8_t, Tag> d;
+  auto furthest = hn::Zero(d);
+  for (int64_t at = 0; at < count; at += hn::MaxLanes(d)) {
+    const auto mask = lanes_below(d, count - at);
+    const auto above = hn::Sub(hn::MaskedLoad(mask, d, scales + at), hn::Set(d, kLeastTameScale));
+    furthest = hn::Max(furthest, hn::IfThenElseZero(mask, above));
+  }
+  return hn::AllFalse(d, hn::Gt(furthest, hn::Set(d, kRange)));
+#else
+  uint8_t furthest = 0;
+  for (int64_t at = 0; at < count; ++at)
+    furthest = std::max(furthest, static_cast<uint8_t>(scales[at] - kLeastTameScale));
+  return furthest <= kRange;
+#endif
+}
+
 // Whether each block's scale is tame, or is smaller and has only zeros under it.
 bool has_tame_scales(const PackJob& job) {
   if (job.operand.scale.type != DataType::FP8_E8M0) return true;
@@ -46,11 +66,8 @@ bool has_tame_scales(const PackJob& job) {
   const uint32_t magnitude = (1U << (info.bits - (info.encoding == Encoding::kSigned ? 0 : 1))) - 1;
   for (int64_t row = 0; row < job.rows; row += together) {
     const Line line = job.operand.scale.row(job.first_row + row);
-    const uint8_t* scales = line.base + line.offset(job.first_k);
-    uint8_t furthest = 0;
-    for (int64_t at = 0; at < together * blocks; ++at)
-      furthest = std::max(furthest, static_cast<uint8_t>(scales[at] - kLeastTameScale));
-    if (furthest <= kLargestTameScale - kLeastTameScale) continue;
+    const uint8_t* scales = line.base + line.origin + job.first_k / kBlock;
+    if (are_all_tame(scales, together * blocks)) continue;
     for (int64_t at = 0; at < together * blocks; ++at) {
       if (scales[at] > kLargestTameScale) return false;
       if (scales[at] >= kLeastTameScale) continue;

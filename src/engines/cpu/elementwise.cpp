@@ -77,9 +77,8 @@ void run(const GlobalScaleProblem& problem, const Kernels& kernels) {
   });
   for (int64_t group = 0; group < count; ++group) {
     const float scale = global_scale(type_info(problem.element), maxima[group]);
-    kernels.store(
-        matrix_at(problem.global, groups, group / groups.rows()).row(group % groups.rows()), 0, 1,
-        &scale);
+    kernels.store_rows(matrix_at(problem.global, groups, group / groups.rows()),
+                       {0, group % groups.rows(), 1, 0, 1}, &scale, 0);
   }
 }
 

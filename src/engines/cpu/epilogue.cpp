@@ -3,47 +3,53 @@
 #include <algorithm>
 
 namespace blockscale::cpu {
+namespace {
 
-RowFinisher::RowFinisher(const MatmulProblem& problem, const Kernels& kernels, int64_t batch)
-    : problem_(problem),
-      kernels_(kernels),
-      batch_(batch),
-      c_(matrix_at(problem.c, problem.shape, batch)) {
-  if (const ResultTarget& target = problem.c_target; target.is_present()) {
-    quantizing_ = Quantizing{
-        {.shape = problem.shape, .y = target.codes, .scale = target.scales, .rule = target.rule}};
-  }
-}
-
-void RowFinisher::finish(int64_t row, int64_t first, int64_t count, float* sums,
-                         float* second_half) {
-  const Epilogue& epilogue = problem_.epilogue;
-  std::array<std::array<float, kSpanLength>, 2> by_turns;
-  for (int64_t done = 0; done < count; done += kSpanLength) {
-    const Span span{batch_, row, first + done, std::min<int64_t>(kSpanLength, count - done)};
-    std::array<float*, 2> sides{sums + done};
-    if (epilogue.pairs_halves()) sides[1] = second_half + done;
-    if (epilogue.gate_step == 2) {
-      for (int64_t at = 0; at < span.count; ++at) {
-        by_turns[0][at] = sums[2 * (done + at)];
-        by_turns[1][at] = sums[2 * (done + at) + 1];
+// Leaves each row's results at the start of its sums.
+void apply_epilogue(const MatmulProblem& problem, const Kernels& kernels, const Patch& results,
+                    const Sums& sums, const Sums& second_half) {
+  const Epilogue& epilogue = problem.epilogue;
+  std::array<float, kSpanLength> odd_sums;
+  for (int64_t row = 0; row < results.rows; ++row) {
+    float* own = sums.row(row);
+    for (int64_t done = 0; done < results.columns; done += kSpanLength) {
+      const Span span{results.batch, results.first_row + row, results.first_column + done,
+                      std::min<int64_t>(kSpanLength, results.columns - done)};
+      std::array<float*, 2> sides{own + done};
+      if (epilogue.pairs_halves()) sides[1] = second_half.row(row) + done;
+      if (epilogue.gate_step == 2) {
+        std::array<float, kSpanLength> even_sums;
+        for (int64_t at = 0; at < span.count; ++at) {
+          even_sums[at] = own[2 * (done + at)];
+          odd_sums[at] = own[2 * (done + at) + 1];
+        }
+        std::copy_n(even_sums.begin(), span.count, sides[0]);
+        sides[1] = odd_sums.data();
       }
-      sides = {by_turns[0].data(), by_turns[1].data()};
+      kernels.apply_epilogue(problem, span, sides);
     }
-    if (epilogue.is_present) kernels_.apply_epilogue(problem_, span, sides);
-    store(span, sides[0]);
   }
 }
 
-void RowFinisher::store(const Span& span, const float* results) {
-  if (!quantizing_) {
-    // The processor does not foresee the jump to the next row of a tile.
-    kernels_.prefetch(c_.row(span.row + 2), span.first, span.count);
-    kernels_.store(c_.row(span.row), span.first, static_cast<int>(span.count), results);
-    return;
+}  // namespace
+
+void finish_results(const MatmulProblem& problem, const Kernels& kernels, const Patch& results,
+                    const Sums& sums, const Sums& second_half) {
+  if (problem.epilogue.is_present) apply_epilogue(problem, kernels, results, sums, second_half);
+  const ResultTarget& target = problem.c_target;
+  for (int64_t done = 0; done < results.columns; done += kSpanLength) {
+    Patch part = results;
+    part.first_column += done;
+    part.columns = std::min<int64_t>(kSpanLength, results.columns - done);
+    if (target.is_present()) {
+      kernels.quantize_rows(
+          {.shape = problem.shape, .y = target.codes, .scale = target.scales, .rule = target.rule},
+          part, sums.first + done, sums.pitch);
+    } else {
+      kernels.store_rows(matrix_at(problem.c, problem.shape, part.batch), part, sums.first + done,
+                         sums.pitch);
+    }
   }
-  std::copy_n(results, span.count, quantizing_->values.data());
-  kernels_.quantize_values(quantizing_->problem, span, quantizing_->values.data());
 }
 
 }  // namespace blockscale::cpu

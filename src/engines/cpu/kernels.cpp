@@ -34,6 +34,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 // clang-format off
 #include "engines/cpu/vectors_inl.hpp"
 #include "engines/cpu/lines_inl.hpp"
+#include "engines/cpu/store_inl.hpp"
 #include "engines/cpu/transpose_inl.hpp"
 #include "engines/cpu/elementwise_inl.hpp"
 #include "engines/cpu/quantize_inl.hpp"
@@ -108,10 +109,9 @@ void decode_across_k(const PackJob& job, Word* words, int64_t pitch) {
 
 Kernels make_kernels(std::string_view name, [[maybe_unused]] bool has_vnni = false,
                      [[maybe_unused]] bool has_bf16 = false) {
-  Kernels kernels{name,           load_line,       store_line,   prefetch_line,
-                  apply_epilogue, quantize_values, dequantize,   quantize,
-                  pointwise,      largest_finite,  pack_along_k, pack_across_k,
-                  transpose,      copy_panel,      add_scaled};
+  Kernels kernels{name,          load_line, store_rows, apply_epilogue, quantize_rows,
+                  dequantize,    quantize,  pointwise,  largest_finite, pack_along_k,
+                  pack_across_k, transpose, copy_panel, add_scaled,     scale_sums};
   kernels.fp32 = float_kernel<Fp32MultiplyAdd>();
 #if HWY_TARGET != HWY_SCALAR
   kernels.has_tame_scales = has_tame_scales;

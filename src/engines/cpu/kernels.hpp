@@ -22,13 +22,20 @@ struct Span {
   int64_t count;
 };
 
-// A task's part of an elementwise problem.
+// Part of a matrix.
 struct Patch {
   int64_t batch;
   int64_t first_row;
   int64_t rows;
   int64_t first_column;
   int64_t columns;
+};
+
+struct Sums {
+  float* first;
+  int64_t pitch;
+
+  float* row(int64_t index) const { return first + index * pitch; }
 };
 
 // Matmul operands are packed into 32-bit words.
@@ -156,13 +163,14 @@ struct Kernels {
   std::string_view name;
 
   void (*load)(const Line& line, int64_t first, int count, float* values);
-  void (*store)(const Line& line, int64_t first, int count, const float* values);
-  void (*prefetch)(const Line& line, int64_t first, int64_t count);
+  // For up to kSpanLength columns, as quantize_rows() is.
+  void (*store_rows)(const Matrix& to, const Patch& patch, const float* values, int64_t pitch);
   // From a span's sums to its results, which take the first side's place.
   void (*apply_epilogue)(const MatmulProblem& problem, const Span& span,
                          const std::array<float*, 2>& sides);
-  // Takes `values` for x. They have aligned room for kSpanLength, and are overwritten.
-  void (*quantize_values)(const QuantizeProblem& problem, const Span& span, float* values);
+  // Takes `values` for x.
+  void (*quantize_rows)(const QuantizeProblem& problem, const Patch& patch, const float* values,
+                        int64_t pitch);
 
   void (*dequantize)(const DequantizeProblem& problem, const Patch& patch);
   void (*quantize)(const QuantizeProblem& problem, const Patch& patch);
@@ -178,7 +186,10 @@ struct Kernels {
                     int columns);
   // `words` rows of a panel's width.
   void (*copy_panel)(const Word* from, int64_t pitch, Word* to, int width, int words);
-  void (*add_scaled)(const ScaledSums& job);
+  // Both write whole vectors. The first returns whether the new sums are finite. The second, which
+  // takes a factor for each column, returns whether the old ones were.
+  bool (*add_scaled)(const ScaledSums& job);
+  bool (*scale_sums)(Sums sums, int rows, int columns, const float* factors);
   // For operands that pass can_decode(); null without vectors. The second writes words[row][k] and
   // leaves global scales out. What it and streams give holds only if the first is true.
   bool (*has_tame_scales)(const PackJob& job);

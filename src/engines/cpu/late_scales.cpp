@@ -86,9 +86,10 @@ bool multiply_with_late_scales(const Kernels& kernels, const Microkernel& kernel
                        panel + int64_t{first} * products.width, products.width, products.panel_size,
                        block_sums.data(), kPitch, false},
                       lookahead);
-      kernels.add_scaled({products.rows, columns, block_sums.data(), kPitch, of_rows.data(),
-                          &of_columns[column], products.sums + column, products.sums_pitch,
-                          products.accumulates || k > 0});
+      if (!kernels.add_scaled({products.rows, columns, block_sums.data(), kPitch, of_rows.data(),
+                               &of_columns[column], products.sums + column, products.sums_pitch,
+                               products.accumulates || k > 0}))
+        return false;
     }
   }
   return true;

@@ -13,7 +13,8 @@ bool can_defer_scales(const Operand& operand, const Shape& shape);
 PackJob job_to_pack(const Side& side);
 
 // What kernel.multiply() does, where a side defers its scales. `strip` and `panels` are the parts
-// that the products read. Returns false, leaving the sums undefined, if a scale is not tame.
+// that the products read. Returns false, leaving the sums undefined, if a scale is not tame or a
+// sum is not finite.
 bool multiply_with_late_scales(const Kernels& kernels, const Microkernel& kernel,
                                const Products& products, const Side& strip, const Side& panels,
                                Lookahead& lookahead);

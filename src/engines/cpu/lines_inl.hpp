@@ -1,4 +1,4 @@
-// Runs of elements to FP32 and back. Part of kernels.cpp, which compiles it for each instruction
+// Runs of elements to FP32. Part of kernels.cpp, which compiles it for each instruction
 // set; the loops are written for the compiler to vectorise around the one codec.
 
 template <class Visitor>
@@ -28,36 +28,6 @@ HWY_INLINE void unpack_codes(const uint8_t* HWY_RESTRICT bytes, int count,
   }
 }
 
-template <int kBits>
-HWY_INLINE void pack_codes(const uint8_t* HWY_RESTRICT codes, int count,
-                           uint8_t* HWY_RESTRICT bytes) {
-  if constexpr (kBits == 4) {
-    for (ptrdiff_t i = 0; i < count / 2; ++i) {
-      const auto two = load_word<uint16_t>(codes + 2 * i);
-      bytes[i] = static_cast<uint8_t>(two | two >> 4);
-    }
-  } else {
-    HWY_ALIGN std::array<uint32_t, kSpanLength / 4> groups;
-    for (ptrdiff_t i = 0; i < count / 4; ++i) {
-      const auto four = load_word<uint32_t>(codes + 4 * i);
-      const uint32_t twos = (four & 0x003f003fU) | (four >> 2 & 0x0fc00fc0U);
-      groups[i] = (twos & 0xfff) | (twos >> 16 << 12);
-    }
-    ptrdiff_t i = 0;
-#if HWY_TARGET != HWY_SCALAR
-    // Each store runs on into the next one's place.
-    static constexpr std::array<uint8_t, 16> kThrees{0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14};
-    const hn::Full128<uint8_t> d;
-    for (; i + 6 <= count / 4; i += 4) {
-      hn::StoreU(hn::TableLookupBytes(hn::Load(d, reinterpret_cast<const uint8_t*>(&groups[i])),
-                                      hn::LoadU(d, kThrees.data())),
-                 d, bytes + 3 * i);
-    }
-#endif
-    for (; i < count / 4; ++i) std::memcpy(bytes + 3 * i, &groups[i], 3);
-  }
-}
-
 // Of `count` elements from offset `start`, [begin, end) are those in whole contiguous groups.
 struct Aligned {
   int begin = 0;
@@ -71,7 +41,7 @@ HWY_INLINE Aligned aligned_part(int64_t start, int64_t stride, int count, int bi
   return {begin, begin + (count - begin) / group * group};
 }
 
-// The processor converts FP16, which also holds FP8's values. Both return how many they took.
+// The processor converts FP16, which also holds FP8's values. Returns how many it took.
 template <DataType kType>
 HWY_INLINE int load_through_halves([[maybe_unused]] const uint8_t* bytes,
                                    [[maybe_unused]] int count, [[maybe_unused]] float* values) {
@@ -98,21 +68,6 @@ HWY_INLINE int load_through_halves([[maybe_unused]] const uint8_t* bytes,
   return done;
 }
 
-HWY_INLINE int store_halves([[maybe_unused]] const float* values, [[maybe_unused]] int count,
-                            [[maybe_unused]] uint8_t* bytes) {
-  int done = 0;
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-  const hn::Rebind<hwy::float16_t, Tag> d;
-  for (; done + kLanes <= count; done += kLanes) {
-    const Vector floats = hn::LoadU(Tag(), values + done);
-    // NaN gets the codec's one code.
-    const Vector fixed = hn::IfThenElse(hn::IsNaN(floats), broadcast(kMagnitudeMask), floats);
-    hn::StoreU(hn::DemoteTo(d, fixed), d, reinterpret_cast<hwy::float16_t*>(bytes) + done);
-  }
-#endif
-  return done;
-}
-
 template <DataType kType>
 HWY_NOINLINE void load_run(const uint8_t* base, int64_t start, int64_t stride, int count,
                            float* HWY_RESTRICT values) {
@@ -133,43 +88,6 @@ HWY_NOINLINE void load_run(const uint8_t* base, int64_t start, int64_t stride, i
   };
   for (int i = 0; i < begin; ++i) load_one(i);
   for (int i = end; i < count; ++i) load_one(i);
-}
-
-// Codes of a byte each, into a line of at most 8 bits.
-template <int kBits>
-HWY_INLINE void store_codes(const Line& line, int64_t first, int count, const uint8_t* codes) {
-  const int64_t start = line.offset(first);
-  const auto [begin, end] = aligned_part(start, line.axis.stride, count, kBits);
-  uint8_t* bytes = line.base + first_byte(start + begin, kBits);
-  if constexpr (kBits == 8) {
-    std::memcpy(bytes, codes, end);
-  } else {
-    pack_codes<kBits>(codes + begin, end - begin, bytes);
-  }
-  const auto store_one = [&](int i) {
-    store_code(line.base, start + i * line.axis.stride, kBits, codes[i]);
-  };
-  for (int i = 0; i < begin; ++i) store_one(i);
-  for (int i = end; i < count; ++i) store_one(i);
-}
-
-template <DataType kType>
-HWY_NOINLINE void store_run(const Line& line, int64_t first, int count,
-                            const float* HWY_RESTRICT values) {
-  static constexpr TypeInfo kInfo = type_info(kType);
-  if constexpr (kInfo.bits < 8) {
-    HWY_ALIGN std::array<uint8_t, kSpanLength> codes;
-    for (int i = 0; i < count; ++i) codes[i] = static_cast<uint8_t>(encode(kInfo, values[i]));
-    store_codes<kInfo.bits>(line, first, count, codes.data());
-  } else {
-    uint8_t* HWY_RESTRICT bytes = line.base + first_byte(line.offset(first), kInfo.bits);
-    const auto store_each = [&](int64_t stride) BLOCKSCALE_INLINED {
-      const bool converts = kType == DataType::HALF && stride == 1;
-      for (int i = converts ? store_halves(values, count, bytes) : 0; i < count; ++i)
-        store_whole_code(bytes, i * stride, kInfo.bits, encode(kInfo, values[i]));
-    };
-    line.axis.stride == 1 ? store_each(1) : store_each(line.axis.stride);
-  }
 }
 
 // Only for contiguous lines, which may end before `first`.
@@ -228,15 +146,4 @@ void load_line(const Line& line, int64_t first, int count, float* HWY_RESTRICT v
       }
     }
   });
-}
-
-// Up to kSpanLength values.
-void store_line(const Line& line, int64_t first, int count, const float* values) {
-  const int64_t start = line.offset(first);
-  const auto store = [&]<DataType kType>() { store_run<kType>(line, first, count, values); };
-  if (visit_common_type(line.type, store)) return;
-  const TypeInfo info = type_info(line.type);
-  for (int i = 0; i < count; ++i) {
-    store_code(line.base, start + i * line.axis.stride, info.bits, encode(info, values[i]));
-  }
 }

@@ -26,8 +26,8 @@ class Band {
         rows_(rows),
         depth_(depth),
         route_(choose_route(problem, kernels, rows)),
-        tiling_(choose_tiling(largest_tile(route_, depth, panel_bytes()), batches, rows,
-                              problem.n(), depth, get_num_threads())),
+        tiling_(choose_tiling(largest_tile(route_, rows, problem.n(), depth, panel_bytes()),
+                              batches, rows, problem.n(), depth, get_num_threads())),
         across_(ceil_div(problem.n(), tiling_.columns)) {}
 
   int64_t tasks() const { return ceil_div(rows_, tiling_.rows) * across_; }
@@ -61,10 +61,8 @@ class Band {
       second_half = sum(tile, 1);
       tile.first_column = first;
     }
-    const Sums sums = sum(tile);
-    RowFinisher finisher(problem_, kernels_, batch);
-    for (int row = 0; row < tile.rows; ++row)
-      finisher.finish(tile.first_row + row, first, count, sums.row(row), second_half.row(row));
+    finish_results(problem_, kernels_, {batch, tile.first_row, tile.rows, first, count}, sum(tile),
+                   second_half);
   }
 
  private:
@@ -100,15 +98,14 @@ void run_in_parts(const MatmulProblem& problem, const Kernels& kernels, int64_t 
   const int64_t each = ceil_div(int64_t{1} << 15, parts * n);
   const int64_t bands = ceil_div(m, each);
   parallel_for(batches * bands, [&](int64_t task) {
-    RowFinisher finisher(problem, kernels, task / bands);
+    const int64_t batch = task / bands;
     const int64_t first_row = task % bands * each;
-    for (int64_t row = first_row; row < std::min(first_row + each, m); ++row) {
-      float* sums = all + (task / bands * m + row) * n;
-      for (int64_t part = 1; part < parts; ++part)
-        std::transform(sums, sums + n, sums + part * volume, sums, std::plus());
-      finisher.finish(row, 0, problem.epilogue.results(n), sums,
-                      sums + problem.epilogue.gate_distance);
-    }
+    const int64_t rows = std::min(each, m - first_row);
+    float* sums = all + (batch * m + first_row) * n;
+    for (int64_t part = 1; part < parts; ++part)
+      std::transform(sums, sums + rows * n, sums + part * volume, sums, std::plus());
+    finish_results(problem, kernels, {batch, first_row, rows, 0, problem.epilogue.results(n)},
+                   {sums, n}, {sums + problem.epilogue.gate_distance, n});
   });
 }
 
@@ -135,12 +132,12 @@ void run_groups(const MatmulProblem& problem, const Kernels& kernels) {
     bands[at].run(groups[at], task - first_tasks[at]);
   });
   const int64_t results = problem.epilogue.results(problem.n());
-  RowFinisher finisher(problem, kernels, 0);
   for (int64_t row = bounds.back(); row < problem.m(); ++row) {
     for (int64_t first = 0; first < results; first += kSpanLength) {
       std::array<float, size_t{2} * kSpanLength> zeros{};
-      finisher.finish(row, first, std::min<int64_t>(kSpanLength, results - first), zeros.data(),
-                      &zeros[kSpanLength]);
+      finish_results(problem, kernels,
+                     {0, row, 1, first, std::min<int64_t>(kSpanLength, results - first)},
+                     {zeros.data(), 0}, {&zeros[kSpanLength], 0});
     }
   }
 }

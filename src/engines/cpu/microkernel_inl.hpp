@@ -119,22 +119,46 @@ void multiply(const Products& p, Lookahead& lookahead) {
   }
 }
 
-void add_scaled(const ScaledSums& job) {
-  const Tag d;
-  const auto for_each_vector = [job, d](const auto& earlier) BLOCKSCALE_INLINED {
-    for (int64_t row = 0; row < job.rows; ++row) {
-      const Vector of_row = hn::Set(d, job.of_rows[row]);
-      const float* values = job.values + row * job.pitch;
-      float* sums = job.sums + row * job.sums_pitch;
-      for (int64_t at = 0; at < job.columns; at += kLanes) {
-        const Vector factor = hn::Mul(of_row, hn::LoadU(d, job.of_columns + at));
-        hn::StoreU(hn::MulAdd(hn::LoadU(d, values + at), factor, earlier(sums + at)), d, sums + at);
-      }
-    }
+// Of the vectors that visit(row, column) returns for a matrix, leaving out lanes past its edge.
+template <class Visit>
+HWY_INLINE bool are_all_finite(int rows, int columns, const Visit& visit) {
+  const WordTag words;
+  auto largest = hn::Zero(words);
+  const auto note = [&](Vector values) BLOCKSCALE_INLINED {
+    largest = hn::Max(largest, hn::BitCast(words, hn::Abs(values)));
   };
-  if (job.accumulates) {
-    for_each_vector([d](const float* sums) BLOCKSCALE_INLINED { return hn::LoadU(d, sums); });
-  } else {
-    for_each_vector([d](const float*) BLOCKSCALE_INLINED { return hn::Zero(d); });
+  const int64_t whole = columns / kLanes * kLanes;
+  const auto last = lanes_below(Tag(), columns - whole);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t at = 0; at < whole; at += kLanes) note(visit(row, at));
+    if (whole < columns) note(hn::IfThenElseZero(last, visit(row, whole)));
   }
+  return hn::AllTrue(words, hn::Lt(largest, hn::Set(words, kInfinityBits)));
+}
+
+bool add_scaled(const ScaledSums& job) {
+  const Tag d;
+  const auto add_to = [job, d](const auto& earlier) BLOCKSCALE_INLINED {
+    return are_all_finite(job.rows, job.columns, [&](int64_t row, int64_t at) BLOCKSCALE_INLINED {
+      float* sums = job.sums + row * job.sums_pitch + at;
+      const Vector factor =
+          hn::Mul(hn::Set(d, job.of_rows[row]), hn::LoadU(d, job.of_columns + at));
+      const Vector total =
+          hn::MulAdd(hn::LoadU(d, job.values + row * job.pitch + at), factor, earlier(sums));
+      hn::StoreU(total, d, sums);
+      return total;
+    });
+  };
+  if (job.accumulates)
+    return add_to([d](const float* sums) BLOCKSCALE_INLINED { return hn::LoadU(d, sums); });
+  return add_to([d](const float*) BLOCKSCALE_INLINED { return hn::Zero(d); });
+}
+
+bool scale_sums(Sums sums, int rows, int columns, const float* factors) {
+  const Tag d;
+  return are_all_finite(rows, columns, [&](int64_t row, int64_t at) BLOCKSCALE_INLINED {
+    const Vector values = hn::LoadU(d, sums.row(row) + at);
+    hn::StoreU(hn::Mul(values, hn::LoadU(d, factors + at)), d, sums.row(row) + at);
+    return values;
+  });
 }

@@ -172,8 +172,30 @@ class RowQuantizer {
   BlockScales scales_;
 };
 
-void quantize_values(const QuantizeProblem& problem, const Span& span, float* values) {
-  RowQuantizer(problem, span).run(span.first, static_cast<int>(span.count), values);
+// Short rows share the vectors in which scales are worked out.
+void quantize_rows(const QuantizeProblem& problem, const Patch& patch, const float* values,
+                   int64_t pitch) {
+  const Matrix codes = matrix_at(problem.y, problem.shape, patch.batch);
+  const Matrix scale_rows = matrix_at(problem.scale, problem.shape, patch.batch);
+  const int64_t count = patch.columns;
+  const int64_t blocks = count / problem.block_size();
+  const int64_t together = kSpanLength / count;
+  HWY_ALIGN Floats rows{};
+  BlockScales scales;
+  scales.globals.fill(1);
+  Patch part = patch;
+  for (int64_t done = 0; done < patch.rows; done += together) {
+    part.first_row = patch.first_row + done;
+    part.rows = std::min(together, patch.rows - done);
+    for (int64_t row = 0; row < part.rows; ++row)
+      std::copy_n(values + (done + row) * pitch, count, &rows[row * count]);
+    scale_blocks(problem, rows.data(), part.rows * blocks, scales);
+    for (int64_t row = 0; row < part.rows; ++row) {
+      store_scales(scale_rows.row(part.first_row + row), patch.first_column, blocks,
+                   &scales.codes[row * blocks]);
+    }
+    store_rows(codes, part, rows.data(), count);
+  }
 }
 
 void quantize_along(const QuantizeProblem& problem, const Patch& patch) {

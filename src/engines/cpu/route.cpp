@@ -72,6 +72,8 @@ Route choose_route(const MatmulProblem& problem, const Kernels& kernels, int64_t
       m <= kMostStreamRows || std::min(m, is_a_along ? m : n) <= problem.k;
   route.is_turned = runs_along_k(b, problem.shape) && is_worth_turning &&
                     (!is_a_along || (m < n && m <= kMostTurnedRows));
+  if (!is_a_along && !runs_along_k(b, problem.shape))
+    route.is_turned = 2 * n < std::min(m, problem.k);
   const auto streams = [&](const Microkernel& kernel, bool is_turned) {
     return (is_turned ? decodes_b : decodes_a) && kernel.stream != nullptr &&
            (is_turned ? m : n) <= kernel.stream_rows;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <vector>
 
 #include "engines/cpu/panel_product.hpp"
@@ -116,9 +115,7 @@ class TileSummer {
                          reinterpret_cast<Word*>(sums_.first), sums_.pitch, tile_.columns,
                          tile_.rows);
     }
-    if (!has_late_global(a_) && !has_late_global(b_) && !a_.defers_scales && !b_.defers_scales)
-      return true;
-    return apply_late_globals();
+    return (!has_late_global(a_) && !has_late_global(b_)) || apply_late_globals();
   }
 
   static float late_global_of(const Side& side, int64_t index) {
@@ -133,20 +130,17 @@ class TileSummer {
     std::vector<float> of_columns(varies ? tile_.columns : 1);
     for (int column = 0; column < std::ssize(of_columns); ++column)
       of_columns[column] = late_global_of(b_, column);
-    std::vector<float> factors(tile_.columns);
+    std::vector<float> factors(round_up(tile_.columns, kLineWords));
+    const int together = a_.job.operand.global.down.stride == 0 ? tile_.rows : 1;
     uint32_t unfit = 0;
-    for (int row = 0; row < tile_.rows; ++row) {
-      if (row == 0 || a_.job.operand.global.down.stride != 0) {
-        const float of_row = late_global_of(a_, row);
-        for (size_t column = 0; column < of_columns.size(); ++column)
-          factors[column] = checked_product(of_row, of_columns[column], unfit);
-        if (!varies) std::ranges::fill(factors, float{factors[0]});
-      }
-      float* sums = sums_.row(row);
-      for (int column = 0; column < tile_.columns; ++column) {
-        unfit |= static_cast<uint32_t>(!(std::abs(sums[column]) < float_of(kInfinityBits)));
-        sums[column] *= factors[column];
-      }
+    for (int row = 0; row < tile_.rows; row += together) {
+      const float of_row = late_global_of(a_, row);
+      for (size_t column = 0; column < of_columns.size(); ++column)
+        factors[column] = checked_product(of_row, of_columns[column], unfit);
+      if (!varies) std::ranges::fill(factors, float{factors[0]});
+      if (!kernels_.scale_sums({sums_.row(row), sums_.pitch}, together, tile_.columns,
+                               factors.data()))
+        unfit = 1;
     }
     const auto is_real_sized = [](const Side& side) {
       return !lacks_global(side) && !side.defers_scales;

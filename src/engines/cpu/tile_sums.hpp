@@ -15,13 +15,6 @@ struct Tile {
   int64_t depth;
 };
 
-struct Sums {
-  float* first;
-  int64_t pitch;
-
-  float* row(int64_t index) const { return first + index * pitch; }
-};
-
 // With the problem's global scales and bias. They lie in one of the thread's two buffers, until its
 // next call for that one.
 Sums sum_tile(const MatmulProblem& problem, const Kernels& kernels, const Route& route,

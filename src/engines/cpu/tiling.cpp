@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <limits>
 
 namespace blockscale::cpu {
 namespace {
@@ -29,13 +30,13 @@ int64_t panel_bytes() {
   return std::clamp<int64_t>(cache / 2, 256 << 10, 512 << 10);
 }
 
-Tiling largest_tile(const Route& route, int64_t k, int64_t panel_bytes) {
+Tiling largest_tile(const Route& route, int64_t m, int64_t n, int64_t k, int64_t panel_bytes) {
   const auto panel_rows = static_cast<int>(std::clamp<int64_t>(
       2 * panel_bytes / strip_row_bytes(*route.kernel) / kColumnStep * kColumnStep, kColumnStep,
-      kSpanLength));
+      std::min<int64_t>(round_up(route.is_turned ? m : n, kColumnStep), kSpanLength)));
   // With a short K, packing costs less than sums that leave the second cache.
   const auto most_sums = static_cast<int>(
-      std::min<int64_t>(route.kernel->most_sums, std::max<int64_t>(k, kColumnStep) * 1024));
+      std::min<int64_t>(route.kernel->most_sums, std::max<int64_t>(k * 1024, panel_bytes / 4)));
   const int strip_rows = std::min(most_sums / panel_rows / kColumnStep * kColumnStep,
                                   route.streams ? kMostStreamedRows : kMostStripRows);
   return route.is_turned ? Tiling{panel_rows, strip_rows} : Tiling{strip_rows, panel_rows};
@@ -44,31 +45,47 @@ Tiling largest_tile(const Route& route, int64_t k, int64_t panel_bytes) {
 int64_t part_depth(int64_t batches, int64_t m, int64_t n, int64_t k) {
   constexpr int64_t kEnoughTasks = 32;
   constexpr int64_t kSide = 128;
-  constexpr int64_t kStep = 512;
+  constexpr int64_t kStep = 128;
   const int64_t tiles = batches * ceil_div(m, kSide) * ceil_div(n, kSide);
   const double worthwhile = work_of(std::min(m, kSide), std::min(n, kSide), k) / kSmallestTask;
   const auto parts = static_cast<int64_t>(
-      std::clamp(worthwhile, 1., static_cast<double>(ceil_div(kEnoughTasks, tiles))));
+      std::clamp(worthwhile, 1., static_cast<double>(std::max<int64_t>(kEnoughTasks / tiles, 1))));
   return std::min(k, round_up(ceil_div(k, parts), kStep));
 }
 
 Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int64_t k,
                      int threads) {
+  // Smaller tiles share out more evenly, but pack each operand more often.
+  constexpr int64_t kPackingCost = 24;
+  constexpr double kLeastGain = 1.03;
   int64_t down = ceil_div(m, largest.rows);
   int64_t across = ceil_div(n, largest.columns);
-  const auto rows = [&] { return std::min(m, round_up(ceil_div(m, down), kColumnStep / 2)); };
-  const auto columns = [&] { return round_up(ceil_div(n, across), kColumnStep); };
-  // The threads' time, counting each round of tasks as whole tiles, is near the least possible.
-  const auto is_balanced = [&] {
-    const int64_t tasks = batches * ceil_div(m, rows()) * ceil_div(n, columns());
-    return static_cast<double>(round_up(tasks, threads)) *
-               static_cast<double>(rows() * columns()) <=
-           1.1 * static_cast<double>(batches * m * round_up(n, kColumnStep));
-  };
-  while (!is_balanced() && work_of(rows(), columns(), k) > 2 * kSmallestTask &&
-         std::max(rows(), columns()) > kColumnStep)
-    ++(rows() > columns() ? down : across);
-  return {static_cast<int>(rows()), static_cast<int>(columns())};
+  Tiling best{};
+  double least = std::numeric_limits<double>::infinity();
+  while (true) {
+    const int64_t rows = std::min(m, round_up(ceil_div(m, down), kColumnStep / 2));
+    const int64_t columns = round_up(ceil_div(n, across), kColumnStep);
+    const auto cost_of = [&](int64_t height, int64_t width) {
+      return static_cast<double>(height) * static_cast<double>(width) +
+             static_cast<double>(kPackingCost * height) *
+                 static_cast<double>(ceil_div(width, columns)) +
+             static_cast<double>(kPackingCost * width) *
+                 static_cast<double>(ceil_div(height, rows));
+    };
+    const double all = static_cast<double>(batches) * cost_of(m, n);
+    const int64_t tasks = batches * ceil_div(m, rows) * ceil_div(n, columns);
+    const int64_t rounds = ceil_div(tasks, threads);
+    const double time = cost_of(rows, std::min(columns, n)) +
+                        static_cast<double>(rounds - 1) * all / static_cast<double>(tasks);
+    if (kLeastGain * time < least) {
+      least = time;
+      best = {static_cast<int>(rows), static_cast<int>(columns)};
+    }
+    if (kLeastGain * all / threads >= least || work_of(rows, columns, k) <= 2 * kSmallestTask ||
+        std::max(rows, columns) <= kColumnStep)
+      return best;
+    ++(rows > columns ? down : across);
+  }
 }
 
 int64_t panel_depth(const Microkernel& kernel, int rows, int64_t panel_bytes) {

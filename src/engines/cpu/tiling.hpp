@@ -18,12 +18,13 @@ constexpr int kColumnStep = 64;
 int64_t panel_bytes();
 
 // A task's share of the panels' operand has at most kSpanLength rows.
-Tiling largest_tile(const Route& route, int64_t k, int64_t panel_bytes);
+Tiling largest_tile(const Route& route, int64_t m, int64_t n, int64_t k, int64_t panel_bytes);
 
 // A small c has too few tiles for many threads, so K is cut into parts of this depth. It does not
 // follow their number, so that the sums do not either.
 int64_t part_depth(int64_t batches, int64_t m, int64_t n, int64_t k);
 
+// The one with which the last thread should end soonest.
 Tiling choose_tiling(Tiling largest, int64_t batches, int64_t m, int64_t n, int64_t k, int threads);
 
 // How much of K is packed into panels at a time. Sums are added after each strip's depth, which

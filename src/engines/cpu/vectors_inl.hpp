@@ -16,6 +16,12 @@ HWY_INLINE void store_words(Vector vector, Word* words) {
   hn::StoreU(hn::BitCast(WordTag(), vector), WordTag(), words);
 }
 
+// For any count.
+template <class D>
+HWY_INLINE hn::Mask<D> lanes_below(D d, int64_t count) {
+  return hn::FirstN(d, std::clamp<int64_t>(count, 0, hn::MaxLanes(d)));
+}
+
 // The address may lie past any buffer.
 HWY_INLINE void prefetch(const void* near, int64_t ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
