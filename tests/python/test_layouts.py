@@ -36,6 +36,34 @@ def test_plain_operands_of_every_pitch(general, dtype, form, rng):
             check(general, general.put(x.copy(order)), w, dtype)
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("place", [(0, 0), (31, 32), (32, 33), (48, 65), (48, 66)])
+def test_one_subnormal_among_plain_bf16(general, order, place, rng):
+    x = np.zeros((49, 67), BF16, order)
+    x[place] = 2.0**-130
+    w = general.quantize(rng.uniform(1, 2, (67, 64)).astype("f") * 2.0**30, "mxfp8")
+    check(general, general.put(x), w)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BF16, ml_dtypes.float8_e4m3fn])
+def test_short_rows_of_results_spare_their_neighbours(general, dtype, rng):
+    x = general.put(rng.integers(-1, 2, (5, 8)).astype(BF16))
+    for n in (1, 15, 16, 17, 31, 32, 33, 63, 65):
+        w = general.put(rng.integers(-1, 2, (8, n)).astype(BF16))
+        out = general.put(np.full((5, 72), 9, dtype))
+        general.matmul(x, w, out=out[:, 3 : 3 + n])
+        wanted = np.full((5, 72), 9.0)
+        wanted[:, 3 : 3 + n] = oracle.real(x) @ oracle.real(w)
+        np.testing.assert_array_equal(oracle.real(out), wanted)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_small_fp16_result_of_a_long_k(general, order, rng):
+    x = general.put(np.abs(rng.standard_normal((114, 70016))).astype(np.float16, order))
+    w = general.quantize(rng.uniform(0, 0.1, (16, 70016)).astype("f"), "mxfp8")
+    check(general, x, w.T, np.float16)
+
+
 @pytest.mark.parametrize("k", [2048, 3072, 41000])
 @pytest.mark.parametrize(("m", "n"), [(3, 64), (70, 32), (1500, 1024)])
 def test_a_long_k_in_parts(general, m, n, k, rng):
