@@ -302,13 +302,13 @@ class SheetReader {
     if (sheet_.defers_scales) scales.fill(split_global(scales[0]).early);
     Factors factors = scales;
     if (sheet_.has_row_factors) {
-      const int step = sheet_.along_k == (kFactors == kPatchLines) ? 1 : 0;
+      const bool spans_rows = sheet_.along_k == (kFactors == kPatchLines);
       if (early_.table == nullptr) {
 #pragma unroll
         for (float& factor : factors) factor *= early_.common;
       } else {
 #pragma unroll
-        for (int at = 0; at < kFactors; ++at) factors[at] *= early_.table[at * step];
+        for (int at = 0; at < kFactors; ++at) factors[at] *= early_.table[spans_rows ? at : 0];
       }
     }
     const uint32_t least = bits_of(sheet_.least_factor);
