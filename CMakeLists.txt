@@ -1,5 +1,12 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(blockscale VERSION 0.1.0 LANGUAGES CXX)
+
+# Cross compilers lag behind, and the Arm tests need one.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16
+   AND NOT CMAKE_CROSSCOMPILING)
+  message(FATAL_ERROR "blockscale needs GCC 16 or later, but ${CMAKE_CXX_COMPILER} is "
+                      "${CMAKE_CXX_COMPILER_VERSION}. Set CXX, and use a new build folder.")
+endif()
 
 set(BLOCKSCALE_CUDA AUTO CACHE STRING "Build the CUDA engine: ON, OFF, or AUTO (if nvcc is found)")
 option(BLOCKSCALE_PYTHON "Build the Python module" OFF)
@@ -9,7 +16,7 @@ option(BLOCKSCALE_EXAMPLES "Build the C++ example and benchmark" ${PROJECT_IS_TO
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)

@@ -4,18 +4,38 @@ if(NOT BLOCKSCALE_CUDA)
   return()
 endif()
 
+function(blockscale_nvcc_accepts result compiler)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} -ccbin ${compiler} -E -x cu /dev/null
+                  RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
+  if(refused)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
 include(CheckLanguage)
 check_language(CUDA)
 find_package(CUDAToolkit 12.8 QUIET)
-if(NOT CMAKE_CUDA_COMPILER AND CUDAToolkit_NVCC_EXECUTABLE)
-  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
-endif()
-if(NOT CMAKE_CUDA_COMPILER OR NOT CUDAToolkit_FOUND)
+if(NOT CUDAToolkit_FOUND)
   if(NOT BLOCKSCALE_CUDA STREQUAL "AUTO")
     message(FATAL_ERROR "BLOCKSCALE_CUDA is on, but no CUDA toolkit 12.8 or later was found")
   endif()
   message(STATUS "No CUDA toolkit 12.8 or later: building for the CPU alone")
   return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "CUDA compiler" FORCE)
+endif()
+
+# nvcc refuses a GCC that is newer than it knows.
+if(NOT CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
+  find_program(BLOCKSCALE_NVCC_HOST NAMES ${CMAKE_CXX_COMPILER} g++-15 g++-14 g++-13 g++-12 g++
+               VALIDATOR blockscale_nvcc_accepts)
+  if(NOT BLOCKSCALE_NVCC_HOST)
+    message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} accepts none of the installed C++ compilers. Install "
+                        "an older g++ beside this one, name it in CUDAHOSTCXX, or set BLOCKSCALE_CUDA=OFF.")
+  endif()
+  set(CMAKE_CUDA_HOST_COMPILER ${BLOCKSCALE_NVCC_HOST})
 endif()
 
 # Machine code for Ampere, which Ada runs too, and for Hopper; PTX for later chips.
@@ -28,9 +48,9 @@ if(80 IN_LIST CMAKE_CUDA_ARCHITECTURES)
   list(REMOVE_ITEM BLOCKSCALE_PORTABLE_ARCHITECTURES 90-real)
 endif()
 enable_language(CUDA)
-# CMake learnt this flag in 3.25.2; Debian 12 has 3.25.1.
-set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+# The C++ runtime must come from the newer of the two compilers.
+list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX "/gcc/")
+# nvcc has C++23 only from 13.3 on, so kernels and the headers that they include keep to C++20.
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(BLOCKSCALE_HAS_CUDA ON)

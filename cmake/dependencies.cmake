@@ -19,9 +19,9 @@ function(blockscale_find_headers name version target repository tag folder)
   set(${name}_INCLUDE_DIRS ${directories} PARENT_SCOPE)
 endfunction()
 
-blockscale_find_headers(hwy 1.0.3 hwy::hwy https://github.com/google/highway 1.0.3 .)
+blockscale_find_headers(hwy 1.0.3 hwy::hwy https://github.com/google/highway 1.4.0 .)
 blockscale_find_headers(nlohmann_json 3.11 nlohmann_json::nlohmann_json
-                        https://github.com/nlohmann/json v3.11.3 include)
+                        https://github.com/nlohmann/json v3.12.0 include)
 
 # The schema compiler and the headers must be of one release.
 find_program(BLOCKSCALE_FLATC flatc)
@@ -30,11 +30,11 @@ if(BLOCKSCALE_FLATC AND FlatBuffers_FOUND)
   get_target_property(flatbuffers_INCLUDE_DIRS flatbuffers::flatbuffers INTERFACE_INCLUDE_DIRECTORIES)
   set(flatc_command ${BLOCKSCALE_FLATC})
 else()
-  message(STATUS "FlatBuffers or flatc is not installed; downloading v2.0.8")
+  message(STATUS "FlatBuffers or flatc is not installed; downloading v25.12.19")
   set(FLATBUFFERS_BUILD_TESTS OFF CACHE BOOL "")
   set(FLATBUFFERS_INSTALL OFF CACHE BOOL "")
   FetchContent_Declare(flatbuffers GIT_REPOSITORY https://github.com/google/flatbuffers
-                       GIT_TAG v2.0.8 GIT_SHALLOW ON)
+                       GIT_TAG v25.12.19 GIT_SHALLOW ON)
   FetchContent_MakeAvailable(flatbuffers)
   set(flatbuffers_INCLUDE_DIRS ${flatbuffers_SOURCE_DIR}/include)
   set(flatc_command flatc)

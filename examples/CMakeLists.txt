@@ -1,5 +1,5 @@
 # Also a project of its own, against an installed blockscale.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 if(NOT TARGET blockscale::blockscale)
   project(blockscale_examples CXX)
   find_package(blockscale REQUIRED)

@@ -139,6 +139,7 @@ if(NOT SKBUILD)
   add_library(blockscale::blockscale ALIAS blockscale)
   target_link_libraries(blockscale PRIVATE blockscale_objects)
   target_include_directories(blockscale PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  # The public headers ask no more, so that users can include them in CUDA sources.
   target_compile_features(blockscale PUBLIC cxx_std_20)
   target_link_options(blockscale PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
   set_target_properties(blockscale PROPERTIES LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION}

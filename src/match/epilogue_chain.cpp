@@ -116,8 +116,10 @@ class ChainFinder {
   }
 
   void take_steps(EpilogueChain& chain, EpilogueSide& side) const {
-    for (std::optional<Link> link; (link = link_after(chain.output)) && add_step(side, *link);)
+    while (const std::optional<Link> link = link_after(chain.output)) {
+      if (!add_step(side, *link)) return;
       take(chain, *link);
+    }
   }
 
   // Two slices that take every column once between them, as halves or by turns, then each side's

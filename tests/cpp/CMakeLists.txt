@@ -2,7 +2,7 @@ find_package(GTest QUIET)
 if(NOT GTest_FOUND)
   set(INSTALL_GTEST OFF)
   FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest
-                       GIT_TAG v1.15.2 GIT_SHALLOW ON)
+                       GIT_TAG v1.18.0 GIT_SHALLOW ON)
   FetchContent_MakeAvailable(googletest)
 endif()
 

@@ -157,7 +157,7 @@ TEST_P(Cpu, DecodesEveryCodeAtEveryPlace) {
     }
     for (const Format& tokens : {plain(BFLOAT16), plain(FLOAT), named("mxint8")}) {
       const std::string route = check_product(Rows::random(tokens, 1, 32), w);
-      EXPECT_EQ(route.find("in registers") != std::string::npos, has_decoders()) << route;
+      EXPECT_EQ(route.contains("in registers"), has_decoders()) << route;
       check_product(Rows::random(tokens, 9, 32), w);
     }
   }

@@ -54,7 +54,7 @@ TEST(Json, RoundTripKeepsEveryAttribute) {
        {R"("exact":true)", R"("scale_rule":"even")", R"("computed_global_scale_tensor_uid")",
         R"("global_scale_tensor_uid")", R"("transpose":true)", R"("axis":1)", R"("alignment":4)",
         R"("relu_upper_clip":6.0)", R"("mxint8")", "preferred_engine_id"}) {
-    EXPECT_NE(text.find(part), std::string::npos) << part;
+    EXPECT_TRUE(text.contains(part)) << part;
   }
   Graph graph;
   ASSERT_OK(graph.from_json(text));

@@ -11,7 +11,7 @@
 namespace blockscale::graph {
 
 inline testing::AssertionResult fails(const Error& error, ErrorCode code, const std::string& text) {
-  if (error.code == code && error.err_msg.find(text) != std::string::npos)
+  if (error.code == code && error.err_msg.contains(text))
     return testing::AssertionSuccess();
   return testing::AssertionFailure()
          << "got " << error << "; expected " << code << " with '" << text << "'";

@@ -1,6 +1,7 @@
 // The part of an Lt library that both vendors have: its objects, and an MX product on the host.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <cmath>
