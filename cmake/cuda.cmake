@@ -5,17 +5,15 @@ if(NOT BLOCKSCALE_CUDA)
 endif()
 
 function(blockscale_nvcc_accepts result compiler)
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} -ccbin ${compiler} -E -x cu /dev/null
+  execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${compiler} -E -x cu /dev/null
                   RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
   if(refused)
     set(${result} FALSE PARENT_SCOPE)
   endif()
 endfunction()
 
-include(CheckLanguage)
-check_language(CUDA)
 find_package(CUDAToolkit 12.8 QUIET)
-if(NOT CUDAToolkit_FOUND)
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   if(NOT BLOCKSCALE_CUDA STREQUAL "AUTO")
     message(FATAL_ERROR "BLOCKSCALE_CUDA is on, but no CUDA toolkit 12.8 or later was found")
   endif()
@@ -23,8 +21,8 @@ if(NOT CUDAToolkit_FOUND)
   return()
 endif()
 
-if(NOT CMAKE_CUDA_COMPILER)
-  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "CUDA compiler" FORCE)
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
 endif()
 
 # nvcc refuses a GCC that is newer than it knows.
@@ -32,8 +30,8 @@ if(NOT CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
   find_program(BLOCKSCALE_NVCC_HOST NAMES ${CMAKE_CXX_COMPILER} g++-15 g++-14 g++-13 g++-12 g++
                VALIDATOR blockscale_nvcc_accepts)
   if(NOT BLOCKSCALE_NVCC_HOST)
-    message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} accepts none of the installed C++ compilers. Install "
-                        "an older g++ beside this one, name it in CUDAHOSTCXX, or set BLOCKSCALE_CUDA=OFF.")
+    message(FATAL_ERROR "${CUDAToolkit_NVCC_EXECUTABLE} accepts none of the C++ compilers found. "
+                        "Install an older g++ too, name one in CUDAHOSTCXX, or set BLOCKSCALE_CUDA=OFF.")
   endif()
   set(CMAKE_CUDA_HOST_COMPILER ${BLOCKSCALE_NVCC_HOST})
 endif()
