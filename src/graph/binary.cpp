@@ -208,7 +208,7 @@ class Reader {
     check_stored_size(copied_, "the binary graph, once unpacked,");
     Container result(items ? items->size() : 0, 0);
     // The verifier does not see to the alignment of 64-bit items.
-    if (!result.empty())
+    if (items && !result.empty())
       std::memcpy(result.data(), items->Data(), result.size() * sizeof result[0]);
     return result;
   }

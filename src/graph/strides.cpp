@@ -2,20 +2,14 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <numeric>
 
+#include "base/indices.hpp"
 #include "base/sizes.hpp"
 
 namespace blockscale::graph {
 namespace {
 
 using Axes = std::vector<size_t>;
-
-Axes all_axes(const Dims& dims) {
-  Axes axes(dims.size());
-  std::iota(axes.begin(), axes.end(), size_t{0});
-  return axes;
-}
 
 template <class Key>
 Axes sorted_by(Axes axes, const Key& key) {
@@ -36,17 +30,17 @@ Dims pack(const Dims& dims, const Axes& fastest_first) {
 }  // namespace
 
 Dims row_major_strides(const Dims& dims) {
-  Axes axes = all_axes(dims);
+  Axes axes = indices(dims.size());
   std::ranges::reverse(axes);
   return pack(dims, axes);
 }
 
 Dims strides_in_order(const Dims& dims, const Dims& order) {
-  return pack(dims, sorted_by(all_axes(dims), [&](size_t axis) { return order[axis]; }));
+  return pack(dims, sorted_by(indices(dims.size()), [&](size_t axis) { return order[axis]; }));
 }
 
 Dims stride_order(const Dims& strides) {
-  Axes axes = all_axes(strides);
+  Axes axes = indices(strides.size());
   if (strides.size() > 2) {
     // Ties are broken as channels-last where the strides look like it.
     const auto smallest = std::ranges::min_element(strides);
@@ -65,7 +59,7 @@ Dims stride_order(const Dims& strides) {
 
 Dims strides_with_packed_axis(const Dims& reference_strides, const Dims& reference_dims,
                               const Dims& dims, std::optional<int64_t> axis) {
-  Axes axes = sorted_by(all_axes(dims), [&](size_t at) {
+  Axes axes = sorted_by(indices(dims.size()), [&](size_t at) {
     return std::pair(reference_strides[at], reference_dims[at] != 1);
   });
   if (axis) std::ranges::rotate(axes, std::ranges::find(axes, static_cast<size_t>(*axis)));
@@ -75,7 +69,7 @@ Dims strides_with_packed_axis(const Dims& reference_strides, const Dims& referen
 bool has_distinct_elements(const Dims& dims, const Dims& strides) {
   int64_t reach = 0;
   for (const size_t axis :
-       sorted_by(all_axes(dims), [&](size_t at) { return std::abs(strides[at]); })) {
+       sorted_by(indices(dims.size()), [&](size_t at) { return std::abs(strides[at]); })) {
     if (dims[axis] == 1) continue;
     if (std::abs(strides[axis]) <= reach) return false;
     reach += std::abs(strides[axis]) * (dims[axis] - 1);

@@ -1,10 +1,10 @@
 #include "graph/validate.hpp"
 
-#include <numeric>
 #include <set>
 #include <unordered_map>
 
 #include "base/failure.hpp"
+#include "base/indices.hpp"
 #include "base/sizes.hpp"
 #include "graph/nodes.hpp"
 #include "graph/strides.hpp"
@@ -80,8 +80,7 @@ void sort_topologically(std::vector<Node>& nodes) {
 
 // Two nodes are connected if they share a tensor.
 void check_connected(const std::vector<Node>& nodes) {
-  std::vector<size_t> parent(nodes.size());
-  std::iota(parent.begin(), parent.end(), size_t{0});
+  std::vector<size_t> parent = indices(nodes.size());
   const auto root = [&](size_t at) {
     while (parent[at] != at) at = parent[at] = parent[parent[at]];
     return at;

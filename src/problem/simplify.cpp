@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <numeric>
 #include <utility>
 #include <vector>
+
+#include "base/indices.hpp"
 
 namespace blockscale {
 namespace {
@@ -29,14 +30,8 @@ void select_axes(Shape& shape, Views views, const std::vector<int>& order) {
   }
 }
 
-std::vector<int> all_axes(const Shape& shape) {
-  std::vector<int> axes(shape.rank);
-  std::iota(axes.begin(), axes.end(), 0);
-  return axes;
-}
-
 void drop_axis(Shape& shape, Views views, int axis) {
-  std::vector<int> order = all_axes(shape);
+  std::vector<int> order = indices(shape.rank);
   std::erase(order, axis);
   select_axes(shape, views, order);
 }
@@ -115,7 +110,7 @@ int fastest_axis(const Shape& shape, const View& view) {
 }
 
 void simplify_elementwise(Shape& shape, Views views, int last_axis, const View& guide) {
-  std::vector<int> order = all_axes(shape);
+  std::vector<int> order = indices(shape.rank);
   std::erase_if(order, [&](int axis) { return axis == last_axis || shape.dims[axis] == 1; });
   std::ranges::stable_sort(order, std::greater(),
                            [&](int axis) { return std::abs(guide.stride[axis]); });

@@ -11,8 +11,7 @@
 namespace blockscale::graph {
 
 inline testing::AssertionResult fails(const Error& error, ErrorCode code, const std::string& text) {
-  if (error.code == code && error.err_msg.contains(text))
-    return testing::AssertionSuccess();
+  if (error.code == code && error.err_msg.contains(text)) return testing::AssertionSuccess();
   return testing::AssertionFailure()
          << "got " << error << "; expected " << code << " with '" << text << "'";
 }

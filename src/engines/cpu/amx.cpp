@@ -26,7 +26,7 @@ __attribute__((target("amx-tile"))) void configure_tiles() {
   static constexpr TileConfig kWanted{
       1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
   TileConfig current;
-  // GCC 12's intrinsics tell the compiler of only the first 8 bytes.
+  // These operands tell the compiler of all 64 bytes, which not every compiler's intrinsics do.
   asm volatile("sttilecfg %0" : "=m"(current));
   if (std::memcmp(&current, &kWanted, sizeof current) != 0)
     asm volatile("ldtilecfg %0" : : "m"(kWanted));

@@ -89,7 +89,7 @@ void decode_across_k(const PackJob& job, Word* words, int64_t pitch) {
     decode_any(lines, words, pitch);
     return;
   }
-  HWY_ALIGN std::array<Word, size_t{8} * kSpanLength> floats;
+  HWY_ALIGN std::array<Word, 8UZ * kSpanLength> floats;
   const int64_t rows = job.rows;
   const int64_t most = std::ssize(floats) / rows / 2 * 2;
   for (int64_t done = 0; done < job.depth; done += most) {

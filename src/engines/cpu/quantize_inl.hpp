@@ -38,7 +38,7 @@ struct BlockScales {
   HWY_INLINE void find_each(int64_t count, const Rule& rule) {
 #pragma GCC unroll 1
     for (int64_t at = 0; at < count; ++at) {
-      // If it were constant, GCC 12 would keep it in memory and not vectorise.
+      // If it were constant, GCC might keep it in memory and not vectorise.
       BlockScale scale = rule(largest[at], globals[at]);
       codes[at] = scale.code;
       operands[at] = scale.operand;

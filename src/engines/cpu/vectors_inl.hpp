@@ -49,7 +49,7 @@ struct Fp32MultiplyAdd {
   static constexpr Packing kPacking = Packing::kFloats;
   static HWY_INLINE Vector apply(Vector a, Vector b, Vector sum) {
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-    // With the intrinsic, GCC 12 may keep an operand in memory though registers are free.
+    // With the intrinsic, GCC may keep an operand in memory though registers are free.
     asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
     return sum;
 #else

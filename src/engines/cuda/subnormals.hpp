@@ -16,9 +16,7 @@ constexpr int kInstructionDepth = 16;
 
 // In binades, when all 16 other terms can lose bits. The rest of the allowance is for normal sums.
 constexpr int subnormal_room(int64_t k) {
-  return static_cast<int>(
-             std::bit_width(static_cast<uint64_t>(std::max<int64_t>(k, 64) * 5 / 32))) -
-         1;
+  return 63 - std::countl_zero(static_cast<uint64_t>(std::max<int64_t>(k, 64) * 5 / 32));
 }
 
 // Whether an instruction's values share a scale, and span at most `binades`.
