@@ -115,10 +115,8 @@ double vendor_time(const MatmulProblem& problem, const VendorProduct& vendor) {
            static_cast<double>(problem.k);
   };
   // It splits a long K among multiprocessors, but not for batches.
-  const int64_t unsplit =
-      vendor.parts > 1 ? 2 * vendor.slice : 2048;  // With the last, short slice.
-  const auto k =
-      static_cast<double>(problem.shape.batches() > 1 ? problem.k : std::min(problem.k, unsplit));
+  const auto k = static_cast<double>(
+      problem.shape.batches() > 1 ? problem.k : std::min<int64_t>(problem.k, 2048));
   if (vendor.alignment > 1)
     return std::max({1.5e-3 * k, bytes * 3.6e-7, operations(kChunk) * 1.24e-9});
   const bool is_odd =

@@ -8,25 +8,12 @@
 namespace blockscale::cuda {
 namespace {
 
-int64_t vendor_tiles(const MatmulProblem& problem) {
-  constexpr int64_t kVendorTile = 128;
-  return ceil_div(problem.m(), kVendorTile) * ceil_div(problem.n(), kVendorTile);
-}
-
-// cuBLASLt takes slices as batches, whose K it does not split. So a small result gets thinner ones.
-int64_t slice_depth(const MatmulProblem& problem, int alignment, int multiprocessors) {
-  constexpr int64_t kThinnest = 512;
-  const int64_t all = round_up(problem.k, alignment);
-  const int64_t longest = std::min(longest_slice(problem), all);
-  if (longest == all || problem.shape.rank > 2) return longest;
-  const int64_t wanted = std::max<int64_t>(multiprocessors / vendor_tiles(problem), 1);
-  return std::clamp(round_up(ceil_div(all, wanted), kTile), kThinnest, longest);
-}
-
 // One slice of a small result would leave most of the GPU idle.
 int slices_at_once(const MatmulProblem& problem, int64_t slices, int multiprocessors) {
   if (problem.shape.rank > 2) return 1;
-  const int64_t most = std::max<int64_t>(int64_t{4} * multiprocessors / vendor_tiles(problem), 1);
+  constexpr int64_t kVendorTile = 128;
+  const int64_t tiles = ceil_div(problem.m(), kVendorTile) * ceil_div(problem.n(), kVendorTile);
+  const int64_t most = std::max<int64_t>(int64_t{4} * multiprocessors / tiles, 1);
   return static_cast<int>(slices / ceil_div(slices, most));
 }
 
@@ -37,7 +24,7 @@ VendorProduct::VendorProduct(const MatmulProblem& problem, const DeviceInfo& dev
     : sheets(as_half_if_possible(problem, sheets_of(problem))),
       alignment(is_aligned ? kChunk : 1),
       stay(operands_in_place(problem, sheets, alignment)),
-      slice(slice_depth(problem, alignment, device.multiprocessors)),
+      slice(std::min(longest_slice(problem), round_up(problem.k, alignment))),
       parts(
           slices_at_once(problem, round_up(problem.k, alignment) / slice, device.multiprocessors)) {
   stay[1] &= problem.n() % alignment == 0;

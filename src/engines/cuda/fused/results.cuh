@@ -64,30 +64,25 @@ class Results {
   BLOCKSCALE_DEVICE void store(const Destination to, int weight, int count, const BothRows& units,
                                BothRows bias, bool adds) const {
     if (count <= 0) return;
-    const int rows = tokens_ - own_token();
-    to.with_type([&]<class Item>(Item* at) {
-      at += own_token() * to.pitch + weight * to.step;
+    const auto pitch = static_cast<int>(to.pitch);
+    to.with_type([&]<class Item>(Item* first) {
+      first += own_token() * to.pitch + weight * to.step;
       const auto store_each = [&](const auto& store_two) {
-        for_each_slot([&](int token, float x, float y) {
-          store_two(token, x, y);
-          at = unhoisted(at + (token % 2 == 0 ? 1 : 7) * to.pitch);
-        });
+        for_each_token(
+            [&](int token, float x, float y) { store_two(first + int64_t{token} * pitch, x, y); });
       };
       if (to.run > 1 && count > 1 && !adds) {
-        store_each([&](int token, float x, float y) {
-          store_global_below(token, rows, at,
-                             pair_of(at, fmaf(x, units[0], bias[0]), fmaf(y, units[1], bias[1])));
+        store_each([&](Item* at, float x, float y) {
+          store_pair(at, fmaf(x, units[0], bias[0]), fmaf(y, units[1], bias[1]));
         });
         return;
       }
-      const int second_rows = count > 1 ? rows : 0;
-      store_each([&](int token, float x, float y) {
+      store_each([&](Item* at, float x, float y) {
         if constexpr (std::is_same_v<Item, float>) {
-          if (adds && token < rows)
-            bias = {load_global(at), count > 1 ? load_global(at + to.step) : 0};
+          if (adds) bias = {at[0], count > 1 ? at[to.step] : 0};
         }
-        store_global_below(token, rows, at, Item(fmaf(x, units[0], bias[0])));
-        store_global_below(token, second_rows, at + to.step, Item(fmaf(y, units[1], bias[1])));
+        store_global(at, Item(fmaf(x, units[0], bias[0])));
+        if (count > 1) store_global(at + to.step, Item(fmaf(y, units[1], bias[1])));
       });
     });
   }
@@ -132,25 +127,16 @@ class Results {
  private:
   BLOCKSCALE_DEVICE static int own_token() { return static_cast<int>(threadIdx.x % 4 * 2); }
 
-  // Calls visit(token less own_token(), its sums with the two weights) for the tile's width, which
-  // may reach past its last token.
+  // Calls visit(token less own_token(), its sums with the two weights) for those in the tile.
   template <class Visit>
-  BLOCKSCALE_DEVICE void for_each_slot(const Visit& visit) const {
+  BLOCKSCALE_DEVICE void for_each_token(const Visit& visit) const {
+    const int own = tokens_ - own_token();
 #pragma unroll
     for (int at = 0; at < most_tokens(kFlavour) / 4; ++at) {
       const int token = at / 2 * 8 + at % 2;
       if (token % kTokenStep == 0 && token > 0 && token >= tokens_) break;
-      visit(token, sums_[at / 2 * 4 + at % 2], sums_[at / 2 * 4 + 2 + at % 2]);
+      if (token < own) visit(token, sums_[at / 2 * 4 + at % 2], sums_[at / 2 * 4 + 2 + at % 2]);
     }
-  }
-
-  // The same for those in the tile.
-  template <class Visit>
-  BLOCKSCALE_DEVICE void for_each_token(const Visit& visit) const {
-    const int own = tokens_ - own_token();
-    for_each_slot([&](int token, float x, float y) {
-      if (token < own) visit(token, x, y);
-    });
   }
 
   Sums& sums_;

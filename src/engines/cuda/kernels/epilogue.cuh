@@ -80,9 +80,9 @@ BLOCKSCALE_DEVICE ColumnTerms load_terms(const Epilogue& epilogue, int rank, con
 }
 
 // What is worked out from it stays inside a loop, where it takes no registers from the sums.
-template <class Value>
-BLOCKSCALE_DEVICE Value unhoisted(Value value) {
-  if constexpr (alignof(Value) == 8) {  // NOLINT(bugprone-branch-clone)
+template <class Integer>
+BLOCKSCALE_DEVICE Integer unhoisted(Integer value) {
+  if constexpr (sizeof value == 8) {  // NOLINT(bugprone-branch-clone)
     asm volatile("" : "+l"(value));
   } else {
     asm volatile("" : "+r"(value));

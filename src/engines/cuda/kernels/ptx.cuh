@@ -300,23 +300,6 @@ BLOCKSCALE_DEVICE void store_global(Item* at, const std::type_identity_t<Item>& 
   *at = item;
 }
 
-// If `index < end`. Hundreds of these as branches would take long to compile.
-template <class Item>
-BLOCKSCALE_DEVICE void store_global_below(int index, int end, void* at, const Item& item) {
-#define BLOCKSCALE_STORE(store, ...)                                                          \
-  asm volatile("{.reg .pred p; setp.lt.s32 p, %0, %1; @p st.global." store ";}" ::"r"(index), \
-               "r"(end), "l"(at), __VA_ARGS__                                                 \
-               : "memory")
-  if constexpr (sizeof item == 2) {
-    BLOCKSCALE_STORE("b16 [%2], %3", "h"(reinterpret_cast<const uint16_t&>(item)));
-  } else if constexpr (sizeof item == 4) {
-    BLOCKSCALE_STORE("b32 [%2], %3", "r"(reinterpret_cast<const uint32_t&>(item)));
-  } else {
-    BLOCKSCALE_STORE("v2.f32 [%2], {%3, %4}", "f"(item.x), "f"(item.y));
-  }
-#undef BLOCKSCALE_STORE
-}
-
 // The compiler splits some stores of words that it has made one by one.
 BLOCKSCALE_DEVICE void store_words(void* at, const uint4& words) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(words.x), "r"(words.y),
