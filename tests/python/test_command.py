@@ -165,7 +165,10 @@ def large(tmp_path_factory):
 
 def start(*arguments):
     return subprocess.Popen(
-        [sys.executable, "-m", "blockscale", *map(str, arguments), "--quiet"], env=ENVIRONMENT
+        [sys.executable, "-m", "blockscale", *map(str, arguments), "--quiet"],
+        env=ENVIRONMENT,
+        # A shell starts background jobs with SIGINT ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
