@@ -38,6 +38,7 @@ TEST(Tiling, CutsKOnlyWhereTilesAreFewAndKIsLong) {
   EXPECT_EQ(part_depth(1, 1, 4096, 14336), 14336);
   EXPECT_EQ(part_depth(40, 64, 64, 30000), 30000);
   EXPECT_EQ(part_depth(1, 4, 4, 4000), 4000);
+  EXPECT_EQ(part_depth(1, 2024, 64, 320), 320);
   EXPECT_EQ(part_depth(1, 64, 64, 30000), 1024);
 }
 

@@ -39,6 +39,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "engines/cpu/elementwise_inl.hpp"
 #include "engines/cpu/quantize_inl.hpp"
 #include "engines/cpu/quantize_across_inl.hpp"
+#include "engines/cpu/copy_inl.hpp"
 #include "engines/cpu/pack_inl.hpp"
 #include "engines/cpu/microkernel_inl.hpp"
 #if HWY_TARGET != HWY_SCALAR

@@ -41,10 +41,10 @@ class RunWidener {
   }
 
  private:
-  // Of data with no scale. FP32 kernels take it as it is, unless a later factor is large.
+  // Of data with no scale.
   static bool needs_check(const PackJob& job) {
     return !visit_element_type(job.operand.data.type, []<DataType>() {}) &&
-           (job.packing == Packing::kPairs || job.smallest > 0x1p-126F);
+           checks_plain_values(job);
   }
 
   struct Factors {
@@ -79,93 +79,12 @@ HWY_INLINE Word bf16_pair(float low, float high) {
   return (bits_of(low) >> 16) | (bits_of(high) & 0xffff0000U);
 }
 
-#if HWY_TARGET == HWY_AVX3
-// Contiguous BF16 needs no widening to become pairs.
-class PairCopier {
- public:
-  HWY_INLINE PairCopier() : least_(hn::Set(Codes(), 0xffff)) {}
-
-  static bool takes(const PackJob& job, const OperandMatrix& matrix) {
-    const auto& [data, scale, global] = matrix;
-    return job.packing == Packing::kPairs && data.type == DataType::BFLOAT16 &&
-           data.base != nullptr && data.across.stride == 1 && data.across.block == 1 &&
-           scale.type == DataType::NOT_SET && global.type == DataType::NOT_SET;
-  }
-
-  // Both write whole vectors, and return whether every value was fit.
-  HWY_INLINE bool along_k(const PackJob& job, Word* words, int64_t pitch) {
-    const Matrix data = job.operand.data;
-    for (int64_t row = 0; row < job.rows; ++row, words += pitch) {
-      const uint16_t* from = line_at(data, job.first_row + row, job.first_k);
-      for_each_vector(job.depth, [&](int64_t at, auto mask) BLOCKSCALE_INLINED {
-        hn::StoreU(hn::BitCast(WordTag(), load(mask, from + at)), WordTag(), words + at / 2);
-      });
-    }
-    return all_fit(job);
-  }
-
-  HWY_INLINE bool across_k(const PackJob& job, Word* words, int64_t pitch) {
-    const Matrix data = job.operand.data.transposed();
-    // Lines lie too far apart for the processor to foresee.
-    const int64_t ahead = 2 * data.down.stride * (job.rows > 4 * kCodes ? 4 : 16);
-    for (int64_t k = 0; k < job.depth; k += 2, words += pitch) {
-      const bool has_high = k + 1 < job.depth;
-      const uint16_t* low = line_at(data, job.first_k + k, job.first_row);
-      const uint16_t* high = line_at(data, job.first_k + k + (has_high ? 1 : 0), job.first_row);
-      for_each_vector(job.rows, [&](int64_t at, auto mask) BLOCKSCALE_INLINED {
-        prefetch(low + at, ahead);
-        prefetch(high + at, ahead);
-        const __m512i lows = load(mask, low + at).raw;
-        const __m512i highs = (has_high ? load(mask, high + at) : hn::Zero(Codes())).raw;
-        for (int64_t half = 0; half < 2 && at + half * kLanes < job.rows; ++half) {
-          const __m512i places = _mm512_loadu_si512(&kByTurns[half * kCodes]);
-          _mm512_storeu_si512(words + at + half * kLanes,
-                              _mm512_permutex2var_epi16(lows, places, highs));
-        }
-      });
-    }
-    return all_fit(job);
-  }
-
- private:
-  using Codes = hn::Repartition<uint16_t, Tag>;
-  static constexpr int64_t kCodes = 2 * kLanes;
-  static constexpr auto kByTurns = [] {
-    std::array<uint16_t, 2 * kCodes> places{};
-    for (size_t at = 0; at < places.size(); ++at) places[at] = at / 2 + at % 2 * kCodes;
-    return places;
-  }();
-
-  static HWY_INLINE const uint16_t* line_at(const Matrix& data, int64_t line, int64_t first) {
-    return reinterpret_cast<const uint16_t*>(data.base) + (data.row(line).origin + first);
-  }
-
-  template <class Visit>
-  static HWY_INLINE void for_each_vector(int64_t count, const Visit& visit) {
-    int64_t at = 0;
-    for (; at + kCodes <= count; at += kCodes) visit(at, lanes_below(Codes(), kCodes));
-    if (at < count) visit(at, lanes_below(Codes(), count - at));
-  }
-
-  HWY_INLINE hn::Vec<Codes> load(hn::Mask<Codes> mask, const uint16_t* from) {
-    const auto codes = hn::MaskedLoad(mask, Codes(), from);
-    least_ = hn::Min(least_, hn::Sub(hn::Add(codes, codes), hn::Set(Codes(), 1)));
-    return codes;
-  }
-
-  HWY_INLINE bool all_fit(const PackJob& job) const {
-    const auto bound = static_cast<uint16_t>(2 * (bits_of(job.smallest) >> 16) - 1);
-    return hn::AllFalse(Codes(), hn::Lt(least_, hn::Set(Codes(), bound)));
-  }
-
-  // Of twice the magnitude less one, so that zero wraps round to the largest.
-  hn::Vec<Codes> least_;
-};
-#endif
-
 bool pack_along_k(const PackJob& job, Word* words, int64_t pitch) {
 #if HWY_TARGET == HWY_AVX3
   if (PairCopier::takes(job, job.operand)) return PairCopier().along_k(job, words, pitch);
+#endif
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  if (can_copy_floats(job)) return copy_floats(job, words, pitch, 0);
 #endif
   RunWidener widener(job, job.operand);
   HWY_ALIGN std::array<float, kSpanLength + 1> values;
@@ -191,6 +110,11 @@ bool pack_across_k(const PackJob& job, Word* words, int64_t pitch) {
 #if HWY_TARGET == HWY_AVX3
   if (PairCopier::takes(job, job.operand.transposed()))
     return PairCopier().across_k(job, words, pitch);
+#endif
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  // Lines lie too far apart for the processor to foresee.
+  if (const PackJob lines = job.transposed(); can_copy_floats(lines))
+    return copy_floats(lines, words, pitch, 4);
 #endif
   RunWidener widener(job, job.operand.transposed());
   HWY_ALIGN Floats low;

@@ -48,8 +48,10 @@ int64_t part_depth(int64_t batches, int64_t m, int64_t n, int64_t k) {
   constexpr int64_t kStep = 128;
   const int64_t tiles = batches * ceil_div(m, kSide) * ceil_div(n, kSide);
   const double worthwhile = work_of(std::min(m, kSide), std::min(n, kSide), k) / kSmallestTask;
+  // Each part's sums pass through memory. The more tiles there are, the deeper it must be to pay.
+  const int64_t most = std::min(kEnoughTasks, k / (kStep / 2)) / tiles;
   const auto parts = static_cast<int64_t>(
-      std::clamp(worthwhile, 1., static_cast<double>(std::max<int64_t>(kEnoughTasks / tiles, 1))));
+      std::clamp(worthwhile, 1., static_cast<double>(std::max<int64_t>(most, 1))));
   return std::min(k, round_up(ceil_div(k, parts), kStep));
 }
 
