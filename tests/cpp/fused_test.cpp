@@ -8,6 +8,7 @@
 #include "engines/cuda/fused/decoding.hpp"
 #include "engines/cuda/fused/tiling.hpp"
 #include "engines/cuda/route_choice.hpp"
+#include "engines/cuda/tiled/split.hpp"
 
 namespace blockscale::cuda::fused {
 namespace {
@@ -142,6 +143,19 @@ TEST(RouteChoice, FollowsTheBatchSizeAndTheDevice) {
   EXPECT_EQ(first(large, kA100), kWidened);
   large.allows_fp8_sums = false;
   for (const RouteEstimate& route : rank_routes(large, kH100)) EXPECT_NE(route.kind, kFold);
+}
+
+// test_layouts.py relies on these to reach that kernel.
+TEST(RouteChoice, TakesTheWidestTilesWhereTheyFillTheDevice) {
+  const auto split = [](int64_t m, int64_t n, int64_t k) {
+    return tiled::split_widened(problem_of(BFLOAT16, FP4_E2M1, m, n, k), kH100);
+  };
+  constexpr int kWidest = tiled::kWidestTiles * kTile;
+  EXPECT_EQ(split(1350, 2830, 2080).tile_columns, kWidest);
+  EXPECT_EQ(split(1300, 3000, 2080).tile_columns, kWidest);
+  EXPECT_EQ(split(700, 2500, 8992).tile_columns, kWidest);
+  EXPECT_TRUE(split(700, 2500, 8992).is_cluster);
+  EXPECT_EQ(split(4096, 128, 4096).tile_columns, tiled::kWideTile);
 }
 
 // The steps that remain are where a tile gets wider; docs/performance.md has them as measured.

@@ -100,6 +100,40 @@ def test_squares_on_both_sides(general, m, n, k, exponents, orders, rng):
     )
 
 
+@pytest.fixture
+def tiled(monkeypatch):
+    yield from make_target("cuda-tiled", monkeypatch)
+
+
+# fused_test.cpp checks that these get the widest tiles, the last in clusters.
+WIDEST = [(1350, 2830, 2080), (1300, 3000, 2080), (700, 2500, 8992)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "orders"), [(BF16, "CC"), (BF16, "FF"), (np.float16, "CF"), (np.float32, "FC")]
+)
+@pytest.mark.parametrize(("m", "n", "k"), WIDEST)
+def test_squares_in_the_widest_tiles(tiled, m, n, k, dtype, orders, rng):
+    x = tiled.put(rng.standard_normal((m, k)).astype(dtype, orders[0]))
+    check(tiled, x, squares(tiled, rng, (k, n), [0, 2, -3], orders[1]), dtype)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), WIDEST)
+def test_an_unfit_column_at_the_end_of_a_widest_tile(tiled, m, n, k, rng):
+    x = rng.standard_normal((m, k)).astype(BF16) * BF16(2.0**20)
+    w = rng.standard_normal((n, k), np.float32)
+    w[511] *= 2.0**-132
+    check(tiled, tiled.put(x), tiled.quantize(w, "mxfp8").T, BF16)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), WIDEST)
+def test_the_widest_tiles_quantize_their_results(tiled, m, n, k, rng):
+    """Sums of small integers are exact."""
+    x, w = (rng.integers(-1, 2, shape).astype("f") for shape in ((m, k), (k, n // 32 * 32)))
+    result = tiled.matmul(tiled.put(x.astype(BF16)), tiled.quantize(w, "mxfp4"), out_dtype="mxfp8")
+    np.testing.assert_array_equal(oracle.real(result), oracle.real(bs.quantize(x @ w, "mxfp8")))
+
+
 def test_squares_beside_an_operand_with_no_contiguous_axis(general, rng):
     x = general.put(rng.standard_normal((70, 600)).astype(BF16))[:, ::2]
     check(general, x, squares(general, rng, (300, 140), [0, 2], "C"))

@@ -45,7 +45,13 @@ double fold_time(const MatmulProblem& problem, const DeviceInfo& device) {
       problem.b_table.view.is_present()
           ? 0
           : 3 + pass_time(problem, problem.b, problem.n(), bit_width(problem.b.data.type));
-  return 3.7 + pass_time(problem, problem.a, problem.m(), 8) + weights + store_time(problem) +
+  const auto turning = [&](const Operand& operand, int64_t rows) {
+    return runs_along_k(operand, problem.shape)
+               ? 0
+               : pass_time(problem, operand, rows, bit_width(operand.data.type));
+  };
+  return 3.7 + turning(problem.a, problem.m()) + turning(problem.b, problem.n()) +
+         pass_time(problem, problem.a, problem.m(), 8) + weights + store_time(problem) +
          fold::choose_tiling(problem, device.multiprocessors / fold::kClusterSize).microseconds;
 }
 

@@ -52,8 +52,19 @@ __global__ void __launch_bounds__(kThreads)
   const auto [of_sums, sums_step] = start_in(job.sums);
   const float* first = reinterpret_cast<const float*>(job.sums.base) + of_sums;
   const auto [of_c, c_step] = start_in(job.c);
+  const auto late_of = [&](const View& view, int64_t index) {
+    return view.is_present() ? reinterpret_cast<const float*>(view.base) + origin_in(view) +
+                                   index * view.stride[job.shape.rank - 2]
+                             : nullptr;
+  };
+  const float* of_line = late_of(is_turned ? job.b_late : job.a_late, piece.row);
+  const float* along = late_of(is_turned ? job.a_late : job.b_late, piece.first);
   admit_next_then_wait();
   if (id >= grid.size()) return;
+  const float common = of_line == nullptr ? 1 : *of_line;
+  PackedChunk<32> own;
+  own.units.fill(bits_of(1.F));
+  if (along != nullptr) own = *reinterpret_cast<const PackedChunk<32>*>(along);
   // Scratch matrices are padded to whole chunks both ways.
   Chunk values{};
   if (is_turned) {
@@ -73,18 +84,6 @@ __global__ void __launch_bounds__(kThreads)
     for (float& value : values) value += __shfl_xor_sync(lanes, value, distance);
   }
   if (sharer != 0) return;
-  const auto late_of = [&](const View& view) {
-    return reinterpret_cast<const float*>(view.base) + origin_in(view);
-  };
-  const View& of_line = is_turned ? job.b_late : job.a_late;
-  const View& along = is_turned ? job.a_late : job.b_late;
-  const float common =
-      of_line.is_present() ? late_of(of_line)[piece.row * of_line.stride[job.shape.rank - 2]] : 1;
-  PackedChunk<32> own;
-  own.units.fill(bits_of(1.F));
-  if (along.is_present())
-    own = *reinterpret_cast<const PackedChunk<32>*>(late_of(along) +
-                                                    piece.first * along.stride[job.shape.rank - 2]);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) values[i] *= common * float_of(own.units[i]);
   with_result_store(job.c.base, job.c.type, bits, [&](const auto& store) {

@@ -18,12 +18,6 @@ BLOCKSCALE_DEVICE uint64_t matrix_descriptor(uint32_t place) {
   return descriptor;
 }
 
-// For 16 of K, from `k` on, in boxes of 64 x 64 numbers that follow each other from `address`.
-BLOCKSCALE_DEVICE uint64_t box_descriptor(uint32_t address, bool along_k, int k) {
-  constexpr uint32_t kBoxesApart = (8192 >> 4) << 16;
-  return matrix_descriptor((address & 0x3ffff) / 16 + (along_k ? k / 8 : k * 8 + kBoxesApart));
-}
-
 // Keeps the compiler from moving uses of the registers across the asynchronous products.
 template <size_t kCount>
 BLOCKSCALE_DEVICE void pin(std::array<float, kCount>& sums) {
@@ -92,23 +86,6 @@ BLOCKSCALE_DEVICE void multiply(std::array<float, kCount>& sums, const Fragment&
   BLOCKSCALE_WGMMA(FP8_E5M2, FP8_E5M2, "k32.f32.e5m2.e5m2", "")
   BLOCKSCALE_WGMMA(BFLOAT16, BFLOAT16, "k16.f32.bf16.bf16", ", 0")
   BLOCKSCALE_WGMMA(HALF, HALF, "k16.f32.f16.f16", ", 0")
-}
-
-// sums += one box of a times two of b.
-template <bool kIsHalf, bool kIsAAlongK, bool kIsBAlongK>
-BLOCKSCALE_DEVICE void multiply_boxes(Sums& d, uint64_t a, uint64_t b) {
-#define BLOCKSCALE_BOXES(type)                                              \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
-               " {" BLOCKSCALE_SUMS_128 "}, %64, %65, 1, 1, 1, %66, %67;"   \
-               : BLOCKSCALE_32_SUMS(0), BLOCKSCALE_32_SUMS(32)              \
-               : "l"(a), "l"(b), "n"(kIsAAlongK ? 0 : 1), "n"(kIsBAlongK ? 0 : 1))
-  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare assembly text.
-  if constexpr (kIsHalf) {
-    BLOCKSCALE_BOXES("f16");
-  } else {
-    BLOCKSCALE_BOXES("bf16");
-  }
-#undef BLOCKSCALE_BOXES
 }
 
 }  // namespace blockscale::cuda

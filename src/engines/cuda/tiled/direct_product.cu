@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     for (uint32_t down = threadIdx.x / kTile; down < kTile; down += kThreads / kTile)
       results[down][column] += bias;
   }
-  ResultWriter<1>(problem, p.output, tile, part.index, &results).run();
+  ResultWriter<1, 1>(problem, p.output, tile, part.index, &results).run();
 }
 
 size_t shared_bytes(int terms) {
@@ -184,7 +184,7 @@ size_t shared_bytes(int terms) {
 void prepare_direct_product() { prepare_tiles(multiply_directly, shared_bytes(kMostTerms)); }
 
 void launch(const DirectProduct& product, const Queue& queue) {
-  launch_tiles(multiply_directly, product,
+  launch_tiles(multiply_directly, product, kThreads,
                shared_bytes(product.sheets[0].terms + product.sheets[1].terms), queue);
 }
 

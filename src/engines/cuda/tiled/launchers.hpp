@@ -68,6 +68,7 @@ struct WidenedProduct {
   UnfitRows unfit;
   Schedule schedule;  // For the order of tiles alone.
   int resident_blocks;
+  int tile_columns;
   int slice_depth;
   int products;
   Output output;

@@ -41,10 +41,10 @@ inline __device__ __noinline__ void sum_exactly(const MatmulProblem& p, ResultTi
   });
 }
 
-// Stores kSide x kSide tiles from `tile` on. The blocks of a cluster take their bands in turn.
-template <int kSide>
+// Stores kDown x kAcross tiles from `tile` on. The blocks of a cluster take their bands in turn.
+template <int kDown, int kAcross>
 class ResultWriter {
-  static_assert(kSide <= 2);
+  static_assert(kAcross <= 4);
 
  public:
   BLOCKSCALE_DEVICE ResultWriter(const MatmulProblem& problem, const Output& output,
@@ -54,8 +54,8 @@ class ResultWriter {
         tile_(tile),
         part_(static_cast<int>(part)),
         sums_(sums),
-        rows_(min(static_cast<int>(tile.end_row - tile.row), kSide * kTile)),
-        columns_(min(output.columns - static_cast<int>(tile.column), kSide * kTile)) {}
+        rows_(min(static_cast<int>(tile.end_row - tile.row), kDown * kTile)),
+        columns_(min(output.columns - static_cast<int>(tile.column), kAcross * kTile)) {}
 
   BLOCKSCALE_DEVICE void run() const {
     __syncthreads();
@@ -77,34 +77,50 @@ class ResultWriter {
     const auto thread = static_cast<int>(threadIdx.x);
     const int own_row = is_along ? thread / 8 : thread / kTile * kChunk;
     const int own_column = is_along ? thread % 8 * kChunk : thread % kTile;
-    const int shift = kSide > 1 && columns_ > kTile ? 1 : 0;
+    const int shift =
+        (kAcross > 1 && columns_ > kTile ? 1 : 0) + (kAcross > 2 && columns_ > 2 * kTile ? 1 : 0);
     const int bands = (rows_ + kBandRows - 1) / kBandRows << shift;
     const int step = output_.is_cluster ? static_cast<int>(output_.parts) : 1;
 #pragma unroll 1
     for (int band = output_.is_cluster ? part_ : 0; band < bands; band += step) {
       const uint32_t row = (band >> shift) * kBandRows + own_row;
-      const int across = band & shift;
+      const int across = band & ((1 << shift) - 1);
       visit(static_cast<int>(row), across * kTile + own_column,
-            &sums_[row / kTile * kSide + across][row % kTile][own_column]);
+            &sums_[row / kTile * kAcross + across][row % kTile][own_column]);
     }
   }
 
-  // No other block reads the bands that this one overwrites.
+  // No other block reads the bands that this one overwrites. The way between blocks is slow unless
+  // neighbouring lanes read neighbours, and the blocks start with different ones.
   BLOCKSCALE_DEVICE void add_parts() const {
     sync_cluster();
     const auto parts = static_cast<int>(output_.parts);
-    for_each_band(true, [&](int, int, float* own) {
-      std::array<float4, 2> totals{};
-#pragma unroll 4
-      for (int part = 0; part < parts; ++part) {
+    for_each_band(true, [&](int row, int column, float* chunk) {
+      if (row >= rows_ || column / kTile * kTile >= columns_) return;
+      constexpr int kHalf = kTile / 2;
+      float* own = chunk - column % kTile / 2;
+      std::array<std::array<float4, 2>, kMostClusterSize> loaded;
+#pragma unroll
+      for (int at = 1; at < kMostClusterSize; ++at) {
+        const int part = part_ + at < parts ? part_ + at : part_ + at - parts;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const float4 four = load_four_in_cluster(in_block(part, shared_address(own + 4 * half)));
-          auto& [x, y, z, w] = totals[half];
-          x += four.x, y += four.y, z += four.z, w += four.w;
+          loaded[at][half] =
+              at < parts ? load_four_in_cluster(in_block(part, shared_address(own + kHalf * half)))
+                         : float4{-0.F, -0.F, -0.F, -0.F};
         }
       }
-      *reinterpret_cast<std::array<float4, 2>*>(own) = totals;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        auto& stored = *reinterpret_cast<float4*>(own + kHalf * half);
+        float4 total = stored;
+#pragma unroll
+        for (int at = 1; at < kMostClusterSize; ++at) {
+          const auto [x, y, z, w] = loaded[at][half];
+          total = {total.x + x, total.y + y, total.z + z, total.w + w};
+        }
+        stored = total;
+      }
     });
     __syncthreads();
     arrive_in_cluster();
@@ -173,11 +189,11 @@ void prepare_tiles(void (*kernel)(Product), size_t shared_bytes) {
 }
 
 template <class Product>
-void launch_tiles(void (*kernel)(Product), const Product& product, size_t shared_bytes,
-                  const Queue& queue) {
+void launch_tiles(void (*kernel)(Product), const Product& product, unsigned threads,
+                  size_t shared_bytes, const Queue& queue) {
   const Output& output = product.output;
   Launch{queue.stream, queue.overlaps, output.blocks,
-         kThreads,     shared_bytes,   output.is_cluster ? static_cast<int>(output.parts) : 1}(
+         threads,      shared_bytes,   output.is_cluster ? static_cast<int>(output.parts) : 1}(
       kernel, product);
 }
 

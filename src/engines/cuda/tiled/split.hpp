@@ -12,6 +12,8 @@ constexpr int kResidentBlocks = 2;
 // The widened kernel's tile is this many of the direct kernel's along each side.
 constexpr int kWideTiles = 2;
 constexpr int kWideTile = kWideTiles * kTile;
+// Or, for a thread block that is alone on its multiprocessor, this many across.
+constexpr int kWidestTiles = 4;
 
 struct Split {
   int64_t tiles;  // With groups, the most that there can be.
@@ -20,6 +22,7 @@ struct Split {
   // The parts of a tile are a cluster, and add up their sums. Else a second kernel does.
   bool is_cluster;
   int resident_blocks;  // On a multiprocessor.
+  int tile_columns;
   double microseconds;  // On an H100.
 };
 

@@ -1,35 +1,31 @@
 // A thread block multiplies one wide tile of 16-bit terms, over one part of K. The copy engine
 // fills a ring of stages, and each warpgroup takes half of the rows. With a short K, a
 // multiprocessor holds two blocks, and one multiplies while the other waits or stores. With a long
-// one, a block has it alone and fetches further ahead.
-#include "engines/cuda/kernels/wgmma.cuh"
-#include "engines/cuda/tiled/results.cuh"
+// one, a block has it alone and fetches further ahead, and its tile may have twice the columns.
+#include "engines/cuda/tiled/feeders.cuh"
 
 namespace blockscale::cuda::tiled {
 namespace {
 
-constexpr int kBoxBytes = kTile * kTile * 2;
-constexpr int kSums = std::tuple_size_v<Sums>;
+// The feeding warps have ended when the others next meet.
+constexpr int kAllThreads = kThreads + 32 * RingControl::kFeedingWarps;
 
-// By the thread blocks that a multiprocessor holds.
-constexpr int ring_boxes(int resident_blocks) { return resident_blocks == 1 ? 27 : 12; }
-
+// kAcross counts a tile's columns in boxes.
+template <int kAcross>
 struct Memory {
-  std::array<Barrier, ring_boxes(1) / 2> full;
-  std::array<std::array<float, kWideTile>, 2> late_factors;
+  RingControl control;
+  std::array<float, kWideTile + kAcross * kTile> late_factors;  // Of the rows, then the columns.
   // The ring starts here too, aligned as its swizzle needs, and runs on past the end.
   struct alignas(1024) {
-    std::array<SumTile, kWideTiles * kWideTiles> sums;
+    std::array<SumTile, size_t{kWideTiles} * kAcross> sums;
     ExactTiles exact;
   } results;
 
-  BLOCKSCALE_DEVICE uint8_t* ring() { return reinterpret_cast<uint8_t*>(&results); }
+  static size_t bytes(int resident_blocks) {
+    return std::max(sizeof(Memory),
+                    offsetof(Memory, results) + size_t{kBoxBytes} * ring_boxes(resident_blocks));
+  }
 };
-
-size_t shared_bytes(int resident_blocks) {
-  return std::max(sizeof(Memory),
-                  offsetof(Memory, results) + size_t{kBoxBytes} * ring_boxes(resident_blocks));
-}
 
 // Calls use<flags...>().
 template <bool... kFlags, class Use, class... Flags>
@@ -44,266 +40,141 @@ BLOCKSCALE_DEVICE void with_flags(const Use& use, bool next, Flags... others) {
   next ? go_on.template operator()<true>() : go_on.template operator()<false>();
 }
 
-// Tensor cores truncate as they add. So within each slice of K the smallest products of terms come
-// first, and slices are added with rounding.
-class Cursor {
- public:
-  BLOCKSCALE_DEVICE Cursor(const WidenedProduct& p, const Part& part) : p_(p), end_k_(part.end_k) {
-    start_slice(part.first_k);
-  }
-
-  BLOCKSCALE_DEVICE bool is_done() const { return k_ >= end_k_; }
-  BLOCKSCALE_DEVICE int k() const { return k_; }
-  BLOCKSCALE_DEVICE int product() const { return product_; }
-
-  // Returns whether it has left a slice.
-  BLOCKSCALE_DEVICE bool advance() {
-    k_ += kTile;
-    if (k_ < min(first_k_ + p_.slice_depth, end_k_)) return false;
-    if (++product_ < p_.products) {
-      k_ = first_k_;
-      return false;
-    }
-    start_slice(k_);
-    return true;
-  }
-
- private:
-  BLOCKSCALE_DEVICE void start_slice(int k) { first_k_ = k_ = k, product_ = 0; }
-
-  const WidenedProduct& p_;
-  int end_k_;
-  int first_k_;
-  int k_;
-  int product_;
-};
-
-// A warp that fetches one box of each stage, some steps ahead of the products.
-class Fetcher {
- public:
-  BLOCKSCALE_DEVICE Fetcher(const WidenedProduct& p, const Part& part, int side, int row, int batch,
-                            uint8_t* place, bool has_box)
-      : p_(p),
-        ahead_(p, part),
-        side_(side),
-        row_(row),
-        batch_(batch),
-        place_(place),
-        has_box_(has_box) {
-    if (has_box && lane_index() == 0) prefetch_map(map());
-  }
-
-  BLOCKSCALE_DEVICE void fetch(int stage_offset, Barrier& full) {
-    if (!has_box_ || ahead_.is_done()) return;
-    const Source& source = p_.sources[side_];
-    const int term = static_cast<int>(source.terms >> 4 * ahead_.product() & 15);
-    const bool along_k = p_.sheets[side_].along_k;
-    if (is_chosen_lane()) {
-      full.arrive_expecting(is_last() ? source.last_box_lines * (kBoxBytes / kTile) : kBoxBytes);
-      load_box(place_ + stage_offset, map(), along_k ? ahead_.k() : row_,
-               along_k ? row_ : ahead_.k(), term * source.batches + batch_, full,
-               ordinary_policy());
-    }
-    ahead_.advance();
-  }
-
- private:
-  BLOCKSCALE_DEVICE bool is_last() const { return row_ + kTile > p_.sheets[side_].rows; }
-  BLOCKSCALE_DEVICE const CUtensorMap& map() const { return p_.maps[side_][is_last() ? 1 : 0]; }
-
-  const WidenedProduct& p_;
-  Cursor ahead_;
-  int side_;
-  int row_;
-  int batch_;
-  uint8_t* place_;
-  bool has_box_;
-};
-
+template <int kAcross>
 class Block {
+  static constexpr int kSums = kAcross * kTile / 2;
+  using TileSums = std::array<float, kSums>;
+
  public:
-  BLOCKSCALE_DEVICE Block(const WidenedProduct& p, Memory& memory)
+  BLOCKSCALE_DEVICE Block(const WidenedProduct& p, Memory<kAcross>& memory)
       : p_(p),
         memory_(memory),
         part_(p.output, p.sheets[0].depth),
         place_(p.schedule.place_of(static_cast<int>(part_.tile))),
-        stage_bytes_((boxes(0) + boxes(1)) * kBoxBytes),
-        stages_(ring_boxes(p.resident_blocks) / (boxes(0) + boxes(1))),
-        warp_(static_cast<int>(uniform(threadIdx.x / 32))),
-        a_offset_((boxes(1) + warp_ / 4) * kBoxBytes) {}
+        strips_{strip_of(0, place_.token_tile, kWideTiles),
+                strip_of(1, place_.weight_tile, kAcross)},
+        warp_(static_cast<int>(uniform(threadIdx.x / 32))) {}
 
   BLOCKSCALE_DEVICE void run() const {
-    if (threadIdx.x < memory_.full.size()) memory_.full[threadIdx.x].init(boxes(0) + boxes(1));
-    Fetcher fetcher = own_fetcher();
+    memory_.control.init(strips_);
+    // A product reads kAcross boxes, whatever they hold.
+    Ring ring(memory_.control, reinterpret_cast<uint8_t*>(&memory_.results),
+              max(strips_[0].boxes + strips_[1].boxes, kAcross), p_.resident_blocks);
     __syncthreads();
+    if (warp_ == kThreads / 32) return feed_boxes<kAcross>(p_, part_, strips_, ring);
+    if (warp_ > kThreads / 32) return feed_notes<kAcross>(p_, part_, strips_, place_.batch, ring);
     follow_previous_kernel();
-#pragma unroll 1
-    for (int stage = 0; stage < stages_ - 1; ++stage)
-      fetcher.fetch(stage * stage_bytes_, memory_.full[stage]);
 
-    const int side = static_cast<int>(threadIdx.x) / kWideTile;
-    const int row = static_cast<int>(threadIdx.x) % kWideTile;
-    const MatmulProblem& problem = p_.problem;
-    const Source& source = p_.sources[side];
-    const int own_row = min(first_row(side) + row, p_.sheets[side].rows - 1);
-    const float late = source.late == nullptr
-                           ? 1
-                           : load_global(source.late + batch_of(side) * source.late_batch_step +
-                                         own_row * source.late_row_step);
+    const auto thread = static_cast<int>(threadIdx.x);
+    const float of_row = late_factor(0, thread % kWideTile);
+    const float of_column = late_factor(1, thread % (kAcross * kTile));
     const UnfitBits unfit = own_unfit_bits(p_.unfit);
-    memory_.late_factors[side][row] = late;
-    Sums sums = add_products(fetcher);
+    if (thread < kWideTile) memory_.late_factors[thread] = of_row;
+    if (thread < kAcross * kTile) memory_.late_factors[kWideTile + thread] = of_column;
+    const bool has_rows = warp_ / 4 < strips_[0].boxes;
+    TileSums sums{};
+    if (has_rows) add_products(ring, sums);
 
-    const ResultTile tile{place_.batch, first_row(0), p_.sheets[0].rows, first_row(1)};
+    const ResultTile tile{place_.batch, strips_[0].first_row, p_.sheets[0].rows,
+                          strips_[1].first_row};
     auto& [tiles, exact] = memory_.results;
     const UnfitBits first = bits_of_tile(p_.unfit, tile);
-    const auto with_next = [](uint32_t bit) { return bit | __funnelshift_l(bit, bit, 1); };
-    if (!any_in_common(unfit, {with_next(first.a), with_next(first.b)})) {
-      write(sums);
-    } else {
+    const auto with_next = [](uint32_t bit, int count) {
+      const uint64_t bits = uint64_t{bit} * ((1U << count) - 1);
+      return static_cast<uint32_t>(bits | bits >> 32);
+    };
+    if (any_in_common(unfit, {with_next(first.a, kWideTiles), with_next(first.b, kAcross)})) {
 #pragma unroll 1
-      for (int at = 0; at < kWideTiles * kWideTiles; ++at) {
-        if (at / kWideTiles >= boxes(0) || at % kWideTiles >= boxes(1)) continue;
-        sum_exactly(problem,
-                    {tile.batch, tile.row + at / kWideTiles * kTile, tile.end_row,
-                     tile.column + at % kWideTiles * kTile},
+      for (int at = 0; at < kWideTiles * kAcross; ++at) {
+        if (at / kAcross >= strips_[0].boxes || at % kAcross >= strips_[1].boxes) continue;
+        sum_exactly(p_.problem,
+                    {tile.batch, tile.row + at / kAcross * kTile, tile.end_row,
+                     tile.column + at % kAcross * kTile},
                     part_.first_k, part_.end_k, exact, tiles[at]);
       }
+    } else if (has_rows) {
+      write(sums);
     }
-    ResultWriter<kWideTiles>(problem, p_.output, tile, part_.index, tiles.data()).run();
+    ResultWriter<kWideTiles, kAcross>(p_.problem, p_.output, tile, part_.index, tiles.data()).run();
   }
 
  private:
-  BLOCKSCALE_DEVICE int first_row(int side) const {
-    return (side == 0 ? place_.token_tile : place_.weight_tile) * kWideTile;
-  }
-  BLOCKSCALE_DEVICE int boxes(int side) const {
-    return p_.sheets[side].rows - first_row(side) > kTile ? 2 : 1;
-  }
-  BLOCKSCALE_DEVICE int batch_of(int side) const {
-    return p_.sources[side].batches > 1 ? place_.batch : 0;
+  BLOCKSCALE_DEVICE Strip strip_of(int side, int index, int most_boxes) const {
+    const int first_row = index * most_boxes * kTile;
+    return {p_.sources[side].batches > 1 ? place_.batch : 0, first_row,
+            min((p_.sheets[side].rows - first_row + kTile - 1) / kTile, most_boxes)};
   }
 
-  // A stage has b's boxes first: a product always reads two of them.
-  BLOCKSCALE_DEVICE Fetcher own_fetcher() const {
-    const int side = warp_ / 4;
-    const int box = warp_ % 4 - 2 * side;
-    return {p_,
-            part_,
-            side,
-            first_row(side) + box * kTile,
-            batch_of(side),
-            memory_.ring() + ((side == 0 ? boxes(1) : 0) + box) * kBoxBytes,
-            box >= 0 && box < boxes(side)};
-  }
-
-  // Where an operand's deferred scales for this tile start, or null.
-  BLOCKSCALE_DEVICE const float* deferred_scales(int side) const {
-    const Sheet& sheet = p_.sheets[side];
-    if (!sheet.defers_scales) return nullptr;
-    const View& view = side == 0 ? p_.problem.a.scale : p_.problem.b.scale;
-    return reinterpret_cast<const float*>(sheet.scale.base) +
-           batch_origin(view, p_.problem.shape, place_.batch) +
-           sheet.scale.rows.offset(first_row(side));
+  // Rows past the last repeat it.
+  BLOCKSCALE_DEVICE float late_factor(int side, int own_row) const {
+    const Source& source = p_.sources[side];
+    if (source.late == nullptr) return 1;
+    const int row = min(strips_[side].first_row + own_row, p_.sheets[side].rows - 1);
+    return load_global(source.late + strips_[side].batch * source.late_batch_step +
+                       row * source.late_row_step);
   }
 
   template <bool kIsHalf, bool kIsAAlong, bool kIsBAlong>
-  BLOCKSCALE_DEVICE void start_products(int stage, Sums& sums) const {
-    const uint32_t b = shared_address(memory_.ring() + stage * stage_bytes_);
-    const uint32_t a = b + a_offset_;
+  BLOCKSCALE_DEVICE void start_products(uint32_t stage, TileSums& sums) const {
+    const uint32_t a = stage + (strips_[1].boxes + warp_ / 4) * kBoxBytes;
     begin_products();
 #pragma unroll
     for (int k = 0; k < kTile; k += 16) {
-      multiply_boxes<kIsHalf, kIsAAlong, kIsBAlong>(sums, box_descriptor(a, kIsAAlong, k),
-                                                    box_descriptor(b, kIsBAlong, k));
+      add_box_product<kIsHalf, kIsAAlong, kIsBAlong>(sums, boxes_descriptor(a, kIsAAlong, k),
+                                                     boxes_descriptor(stage, kIsBAlong, k));
     }
     commit_products();
-    finish_products<1>(sums);
   }
 
-  BLOCKSCALE_DEVICE Sums add_products(Fetcher& fetcher) const {
-    const std::array scales{deferred_scales(0), deferred_scales(1)};
-    const auto scales_at = [&](int k) {
-      std::array<float, 2> both{1, 1};
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        if (scales[side] != nullptr)
-          both[side] = load_global(scales[side] + p_.sheets[side].scale.k.offset(k));
-      }
-      return both;
-    };
-    const auto unit_of = [](const std::array<float, 2>& both) {
-      return split_global(both[0]).late * split_global(both[1]).late;
-    };
-    Cursor cursor(p_, part_);
-    Sums sums{};
-    // In memory, since two blocks' registers have no room for them.
+  // The warpgroups do not keep step, so one multiplies while the other scales its sums.
+  BLOCKSCALE_DEVICE void add_products(Ring& ring, TileSums& sums) const {
+    // In memory, since the registers have no room for them.
     volatile float earlier[kSums];  // NOLINT(modernize-avoid-c-arrays)
     bool has_earlier = false;
-    std::array current = scales_at(cursor.k());
-    // The sums count in units of the scales' deferred fractions.
-    float unit = unit_of(current);
-    int stage = 0;
-    int parity = 0;
+    Then then{};
+    // Until the slice ends. A step starts while the one before it runs.
+    const auto take_steps = [&]<bool... kFlags>() {
+#pragma unroll 1
+      do {
+        pin(sums);
+#pragma unroll 1
+        do {
+          ring.move_to_full();
+          then = static_cast<Then>(uniform(static_cast<uint32_t>(ring.note().then)));
+          start_products<kFlags...>(shared_address(ring.boxes()), sums);
+          finish_products<1>(sums);
+          ring.release_previous();
+        } while (then == Then::kGoOn);
+        const std::array factors = ring.note().factors;
+        finish_products(sums);
+#pragma unroll
+        for (int at = 0; at < kSums; ++at) sums[at] *= factors[at / (kWideTile / 2)];
+      } while (then == Then::kScale);
+    };
 #pragma unroll 1
     while (true) {
-      bool ends_slice = false;
-      float factor = unit;
-      // Until the slice ends or the unit changes. A step starts while the one before it runs.
-      const auto take_steps = [&](const auto& multiply) {
-#pragma unroll 1
-        for (bool goes_on = true; goes_on;) {
-          ends_slice = cursor.advance();
-          const std::array next = cursor.is_done() ? current : scales_at(cursor.k());
-          memory_.full[stage].wait(parity);
-          __syncwarp();
-          multiply();
-          sync_threads<kThreads>(1);
-          const int spent = (stage == 0 ? stages_ : stage) - 1;
-          fetcher.fetch(spent * stage_bytes_, memory_.full[spent]);
-          __syncwarp();
-          if (++stage == stages_) stage = 0, parity ^= 1;
-          goes_on = uniform(ends_slice || next != current ? 1 : 0) == 0;
-          current = next;
-        }
-        unit = unit_of(current);
-        if (!ends_slice) factor /= unit;
-      };
-      if (warp_ / 4 < boxes(0)) {
-        with_flags(
-            [&]<bool... kFlags>() {
-              pin(sums);
-              take_steps([&] { start_products<kFlags...>(stage, sums); });
-              finish_products(sums);
-            },
-            p_.sheets[0].is_half, p_.sheets[0].along_k, p_.sheets[1].along_k);
-      } else {
-        take_steps([] {});
-      }
-#pragma unroll
-      for (float& sum : sums) sum *= factor;
-      if (!ends_slice) continue;
+      with_flags(take_steps, p_.sheets[0].is_half, p_.sheets[0].along_k, p_.sheets[1].along_k);
       if (has_earlier) {
 #pragma unroll
-        for (size_t at = 0; at < sums.size(); ++at) sums[at] += earlier[at];
+        for (int at = 0; at < kSums; ++at) sums[at] += earlier[at];
       }
-      if (cursor.is_done()) return sums;
+      if (then == Then::kEnd) return;
 #pragma unroll
-      for (size_t at = 0; at < sums.size(); ++at) earlier[at] = sums[at], sums[at] = 0;
+      for (int at = 0; at < kSums; ++at) earlier[at] = sums[at], sums[at] = 0;
       has_earlier = true;
     }
   }
 
-  BLOCKSCALE_DEVICE void write(Sums& sums) const {
+  BLOCKSCALE_DEVICE void write(TileSums& sums) const {
     const int first = static_cast<int>(threadIdx.x) / 32 * 16 + lane_index() / 4;
-    const auto row_of = [&](int at) { return first + at / 2 % 2 * 8; };
     const auto column_of = [&](int at) { return at / 4 * 8 + lane_index() % 4 * 2 + at % 2; };
     if (p_.sources[0].late != nullptr || p_.sources[1].late != nullptr) {
+      const auto& late = memory_.late_factors;
 #pragma unroll
       for (int at = 0; at < kSums; ++at)
-        sums[at] *= memory_.late_factors[0][row_of(at)] * memory_.late_factors[1][column_of(at)];
+        sums[at] *= late[first + at / 2 % 2 * 8] * late[kWideTile + column_of(at)];
     }
-    float* own = &memory_.results.sums[first / kTile * kWideTiles][first % kTile][column_of(0)];
+    float* own = &memory_.results.sums[first / kTile * kAcross][first % kTile][column_of(0)];
 #pragma unroll
     for (int at = 0; at < kSums; at += 2) {
       const int column = at / 4 * 8;
@@ -313,27 +184,34 @@ class Block {
   }
 
   const WidenedProduct& p_;
-  Memory& memory_;
+  Memory<kAcross>& memory_;
   Part part_;
   TilePlace place_;
-  int stage_bytes_;
-  int stages_;
+  Strips strips_;
   int warp_;
-  int a_offset_;  // Of the warpgroup's box in a stage.
 };
 
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+template <int kAcross>
+__global__ void __launch_bounds__(kAllThreads, kAcross == kWideTiles ? kResidentBlocks : 1)
     multiply_widened(const __grid_constant__ WidenedProduct p) {
   warm_parameters(p);
-  Block(p, *reinterpret_cast<Memory*>(block_memory())).run();
+  Block<kAcross>(p, *reinterpret_cast<Memory<kAcross>*>(block_memory())).run();
 }
 
 }  // namespace
 
-void prepare_widened_product() { prepare_tiles(multiply_widened, shared_bytes(1)); }
+void prepare_widened_product() {
+  prepare_tiles(multiply_widened<kWideTiles>, Memory<kWideTiles>::bytes(1));
+  prepare_tiles(multiply_widened<kWidestTiles>, Memory<kWidestTiles>::bytes(1));
+}
 
 void launch(const WidenedProduct& product, const Queue& queue) {
-  launch_tiles(multiply_widened, product, shared_bytes(product.resident_blocks), queue);
+  const auto launch_with = [&]<int kAcross>() {
+    launch_tiles(multiply_widened<kAcross>, product, kAllThreads,
+                 Memory<kAcross>::bytes(product.resident_blocks), queue);
+  };
+  product.tile_columns == kWideTile ? launch_with.operator()<kWideTiles>()
+                                    : launch_with.operator()<kWidestTiles>();
 }
 
 }  // namespace blockscale::cuda::tiled

@@ -36,8 +36,9 @@ class WidenedRoute {
   WidenedRoute(const MatmulProblem& problem, const DeviceInfo& device, const Split& split)
       : product_{.sheets = widened_sheets(problem),
                  .schedule = {static_cast<int>(ceil_div(problem.m(), kWideTile)),
-                              static_cast<int>(ceil_div(problem.n(), kWideTile))},
+                              static_cast<int>(ceil_div(problem.n(), split.tile_columns))},
                  .resident_blocks = split.resident_blocks,
+                 .tile_columns = split.tile_columns,
                  .problem = problem},
         operands_(problem, product_.sheets, operands_in_place(problem, product_.sheets, kChunk),
                   device, scratch_),
