@@ -18,7 +18,9 @@ cmake --build user/build >/dev/null
 user/build/mx_matmul
 
 "$python" -m venv environment
-environment/bin/pip install --quiet "$checkout"
+# Compiling the GPU's kernels again takes most of a full build.
+if [ -n "${BLOCKSCALE_SLOW_TESTS:-}" ]; then cuda=AUTO; else cuda=OFF; fi
+environment/bin/pip install --quiet -C cmake.define.BLOCKSCALE_CUDA=$cuda "$checkout"
 environment/bin/python -I - <<'PYTHON'
 import numpy as np
 import blockscale as bs
