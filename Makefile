@@ -5,6 +5,13 @@ BUILD ?= build
 VENV ?= .venv
 JOBS ?= $(shell nproc)
 
+# `make test` builds the same sources again through pip. In depend mode ccache judges a file by the
+# headers that it read, where its default would see only one of nvcc's passes.
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(CMAKE_CXX_COMPILER_LAUNCHER)
+export CCACHE_DEPEND = true
+export CCACHE_BASEDIR = $(CURDIR)
+
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DBLOCKSCALE_CUDA=$(CUDA) --log-level=WARNING
 SOURCES = $(shell find include src plugin python tests examples bench -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
 
@@ -23,14 +30,14 @@ verify-native: tools
 
 test: build-all
 	$(BUILD)/tests/cpp/blockscale_tests --gtest_brief=1
-	tests/install.sh $(abspath $(VENV))/bin/python
-	BLOCKSCALE_BUILD=$(BUILD) $(VENV)/bin/python -m pytest -q
+	tests/install.sh $(abspath $(BUILD)) $(abspath $(VENV))/bin/python $(CUDA)
+	BLOCKSCALE_BUILD=$(BUILD) scripts/pytest.sh $(VENV)/bin/python
 
 # Only the headers of Highway and FlatBuffers are used, so the host's packages serve.
 test-arm: tools
 	@scripts/require.sh g++-aarch64-linux-gnu qemu-user googletest
 	cmake -S . -B $(BUILD)/arm -G Ninja --toolchain cmake/aarch64.cmake --log-level=WARNING \
-	  -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_EXAMPLES=OFF \
+	  -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_EXAMPLES=OFF -DCMAKE_UNITY_BUILD=ON \
 	  -Dhwy_DIR=/usr/lib/$$(g++ -print-multiarch)/cmake/hwy \
 	  -DFlatBuffers_DIR=/usr/lib/$$(g++ -print-multiarch)/cmake/flatbuffers \
 	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest
@@ -72,8 +79,8 @@ clean:
 	rm -rf $(BUILD) python/blockscale/*.so
 
 tools:
-	@scripts/require.sh g++ cmake ninja-build libhwy-dev nlohmann-json3-dev libflatbuffers-dev \
-	  flatbuffers-compiler
+	@scripts/require.sh g++ cmake ninja-build ccache libhwy-dev nlohmann-json3-dev \
+	  libflatbuffers-dev flatbuffers-compiler
 
 lint-tools:
 	@scripts/require.sh clang-format-22 clang-tidy-22 libomp-22-dev
@@ -84,7 +91,7 @@ clang:
 $(VENV)/installed: requirements-dev.txt
 	@scripts/require.sh python3-dev python3-venv
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -r $<
+	$(VENV)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@
 
 configure-all: tools $(VENV)/installed

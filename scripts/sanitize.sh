@@ -9,7 +9,7 @@ build_with() {
   shift 2
   cmake -S . -B "$build" -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER="$compiler" \
     -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS="-O1 -g1 -fno-sanitize-recover=all $flags" \
-    -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_EXAMPLES=OFF -DBLOCKSCALE_TESTS=ON \
+    -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_EXAMPLES=OFF -DBLOCKSCALE_TESTS=ON -DCMAKE_UNITY_BUILD=ON \
     -DBLOCKSCALE_PYTHON="$([ "$kind" = address ] && echo ON || echo OFF)" \
     -DPython_EXECUTABLE="$python" -DBLOCKSCALE_PYTHON_FOLDER="$build/package/blockscale" \
     --no-warn-unused-cli
@@ -23,7 +23,7 @@ case $kind in
     (cd python && find blockscale -name '*.py' -exec cp --parents {} "$build/package" \;)
     # Python's own leaks would drown ours, which the C++ tests have just looked for.
     LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
-      ASAN_OPTIONS=detect_leaks=0 BLOCKSCALE_BUILD=$build "$python" -m pytest -q -r f --capture=sys \
+      ASAN_OPTIONS=detect_leaks=0 BLOCKSCALE_BUILD=$build scripts/pytest.sh "$python" -r f --capture=sys \
       -o pythonpath="$build/package tests/python" -k "not owners_check" \
       tests/python/test_{random,graphs,binary_graphs,native,grouped,swizzle,tensor,pointwise,matmul_api}.py
     ;;

@@ -1,26 +1,24 @@
 #!/usr/bin/env bash
-# Installs the library both ways, and runs the main job from outside the checkout. $1 is a Python.
+# Usage: install.sh BUILD PYTHON CUDA. Installs the library both ways, and runs the main job from
+# outside the checkout.
 set -euo pipefail
-python=$1
+build=$1 python=$2 cuda=$3
 checkout=$PWD
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+# Beside the first build, so that ccache sees the same relative paths.
+pip_build=$(mktemp -d "$build-pip.XXXXXX")
+trap 'rm -rf "$scratch" "$pip_build"' EXIT
 cd "$scratch"
 
-# CMake, and with that a build that has no CUDA.
-cmake -S "$checkout" -B library -G Ninja -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_EXAMPLES=OFF >/dev/null
-cmake --build library -j "$(nproc)" >/dev/null
-cmake --install library --prefix prefix >/dev/null
-rm -r library
+cmake --install "$build" --prefix prefix >/dev/null
 cp -r "$checkout/examples" user
 cmake -S user -B user/build -G Ninja -DCMAKE_PREFIX_PATH="$scratch/prefix" >/dev/null
 cmake --build user/build >/dev/null
 user/build/mx_matmul
 
 "$python" -m venv environment
-# Compiling the GPU's kernels again takes most of a full build.
-if [ -n "${BLOCKSCALE_SLOW_TESTS:-}" ]; then cuda=AUTO; else cuda=OFF; fi
-environment/bin/pip install --quiet -C cmake.define.BLOCKSCALE_CUDA=$cuda "$checkout"
+environment/bin/pip install --quiet --no-compile -C build-dir="$pip_build" \
+  -C cmake.define.BLOCKSCALE_CUDA="$cuda" "$checkout"
 environment/bin/python -I - <<'PYTHON'
 import numpy as np
 import blockscale as bs

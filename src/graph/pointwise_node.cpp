@@ -9,10 +9,9 @@
 namespace blockscale::graph {
 namespace {
 
-using enum PointwiseMode;
-
 // 0 for a mode that is not supported.
 size_t arity(PointwiseMode mode) {
+  using enum PointwiseMode;
   constexpr std::array kUnary{ABS,         CEIL,     ELU_FWD,  ERF,      EXP,
                               FLOOR,       GELU_FWD, IDENTITY, LOG,      GELU_APPROX_TANH_FWD,
                               LOGICAL_NOT, NEG,      RSQRT,    RELU_FWD, RECIPROCAL,
@@ -27,6 +26,7 @@ size_t arity(PointwiseMode mode) {
 }
 
 void check_parameters(const PointwiseAttributes& node) {
+  using enum PointwiseMode;
   const auto check = [&](const char* name, const auto& value, PointwiseMode owner) {
     if (!value) return;
     if (node.get_mode() != owner) {
@@ -52,7 +52,7 @@ void check_parameters(const PointwiseAttributes& node) {
 }
 
 std::vector<TensorPtr> checked_inputs(const PointwiseAttributes& node) {
-  if (node.get_mode() == NOT_SET) fail_unset(describe_node(node), " has no mode");
+  if (node.get_mode() == PointwiseMode::NOT_SET) fail_unset(describe_node(node), " has no mode");
   const size_t count = arity(node.get_mode());
   if (count == 0) {
     fail(ErrorCode::GRAPH_NOT_SUPPORTED, describe_node(node), " has mode ", node.get_mode(),

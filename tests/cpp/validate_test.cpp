@@ -6,7 +6,7 @@
 namespace blockscale::graph {
 namespace {
 
-using enum PointwiseMode;
+using PointwiseMode::ADD, PointwiseMode::NEG, PointwiseMode::RELU_BWD;
 
 Error with_tensor(const std::function<void(TensorAttributes&)>& change) {
   TensorAttributes tensor = *input("t", {2, 3}, DataType::FLOAT);
