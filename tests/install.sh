@@ -17,7 +17,8 @@ cmake --build user/build >/dev/null
 user/build/mx_matmul
 
 "$python" -m venv environment
-environment/bin/pip install --quiet --no-compile -C build-dir="$pip_build" \
+# CMake's default compiler, which pip would call by another name.
+CXX=${CXX:-c++} environment/bin/pip install --quiet --no-compile -C build-dir="$pip_build" \
   -C cmake.define.BLOCKSCALE_CUDA="$cuda" "$checkout"
 environment/bin/python -I - <<'PYTHON'
 import numpy as np
