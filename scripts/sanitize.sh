@@ -12,7 +12,7 @@ build_with() {
     -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_EXAMPLES=OFF -DBLOCKSCALE_TESTS=ON -DCMAKE_UNITY_BUILD=ON \
     -DBLOCKSCALE_PYTHON="$([ "$kind" = address ] && echo ON || echo OFF)" \
     -DPython_EXECUTABLE="$python" -DBLOCKSCALE_PYTHON_FOLDER="$build/package/blockscale" \
-    --no-warn-unused-cli
+    -Wno-unused-cli
   cmake --build "$build" -j "$(nproc)" --target "$@"
 }
 
