@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import blockscale as bs
-from blockscale._timing import Call, device_name, race
+from blockscale._timing import Call, Kept, device_name, race
 from matmul import Case, our_calls
 from quantize import check
 
@@ -100,15 +100,16 @@ def quantizing() -> None:
     plain = [random(4096, 4096) for _ in range(4)]
     inputs = {"bfloat16": plain, "float32": [x.float() for x in plain]}
     for form in bs.FORMATS:
-        contenders: dict[Any, list[Call]] = {column: [] for column in columns}
+        contenders: dict[Any, list[Any]] = {column: [] for column in columns}
         for dtype, axis in columns:
             for x in inputs[dtype]:
                 q = bs.quantize(x, form, axis, global_scale=2.0**-8 if form == "nvfp4" else None)
                 contenders[dtype, axis].append(
-                    functools.partial(bs.quantize, x, form, axis, "rceil", q.global_scale, q)
+                    Kept(functools.partial(bs.quantize, x, form, axis, "rceil", q.global_scale, q))
                 )
-            check(q, x)
         times = race({**contenders, "read": [memory().sum]}, "cpu", 7)
+        for (dtype, _), calls in contenders.items():
+            check(calls[-1].result, inputs[dtype][-1])
         bandwidth = memory().nbytes / times.pop("read")
         shares = (inputs[key[0]][0].nbytes / each / bandwidth for key, each in times.items())
         print(f"{form:12}", *(f"{share:16.0%}" for share in shares), flush=True)

@@ -10,10 +10,11 @@ import torch
 from torch.nn import functional
 
 import blockscale as bs
-from blockscale._timing import Call, default_device, device_name, race
+from blockscale._timing import Call, Kept, default_device, device_name, race
 from matmul import real
 
 ROUNDS = 5
+BETWEEN = ("bfloat16", "mxfp8")
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "relu": functional.relu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
@@ -34,8 +35,11 @@ def prepared(weights: list[Any], form: str) -> list[bs.Tensor]:
     return [bs.prepare(bs.quantize(w, form)) for w in weights]
 
 
-def in_turn(function: Callable[[Any], Any], weights: list[Any], m: int) -> list[Call]:
-    return [functools.partial(function, w) for w in (weights * 4 if m <= 512 else weights[:3])]
+def in_turn(function: Callable[[Any], Any], weights: list[Any], m: int) -> list[Any]:
+    """The last call is on the first weights, and keeps its result."""
+    turns = weights * 4 if m <= 512 else weights[:3]
+    first, *others = (functools.partial(function, w) for w in turns)
+    return [*others, Kept(first)]
 
 
 def check(name: str, result: Any, exact: Any) -> None:
@@ -58,13 +62,13 @@ def quantized_inputs(device: str, size: int, tokens: list[int]) -> None:
         x = random(device, m, size)
         q = bs.quantize(x, "mxfp8")
         fused = functools.partial(bs.linear, x, quantize_input="mxfp8")
-        check("quantize_input", fused(ws[0]), real(q[:64]) @ real(ws[0]).T)
         contenders = {
             "plain": in_turn(functools.partial(functional.linear, x), weights, m),
             "before": in_turn(functools.partial(bs.linear, q, out_dtype="bfloat16"), ws, m),
             "fused": in_turn(fused, ws, m),
         }
         plain, before, ours = (1e6 * each for each in race(contenders, device, ROUNDS).values())
+        check("quantize_input", contenders["fused"][-1].result, real(q[:64]) @ real(ws[0]).T)
         print(f"{m:6}{plain:10.1f}{before:12.1f}{ours:16.1f} {plain / ours:4.2f}x", flush=True)
 
 
@@ -86,11 +90,11 @@ def epilogues(device: str, size: int, tokens: list[int]) -> None:
                 ({"out_dtype": "mxfp8"}, sums),
             ]
             contenders = {"bare": in_turn(bare, ws, m)}
-            for name, (options, exact) in zip(names, variants, strict=True):
-                call = functools.partial(bare, bias=bias, **options)
-                check(name, call(ws[0]), exact)
-                contenders[name] = in_turn(call, ws, m)
+            for name, (options, _) in zip(names, variants, strict=True):
+                contenders[name] = in_turn(functools.partial(bare, bias=bias, **options), ws, m)
             times = race(contenders, device, ROUNDS)
+            for name, (_, exact) in zip(names, variants, strict=True):
+                check(name, contenders[name][-1].result, exact)
             shares = (f"{times[name] / times['bare'] - 1:10.1%}" for name in names)
             print(f"{form:>9}{m:6}{times['bare'] * 1e6:10.1f}", *shares, flush=True)
 
@@ -118,15 +122,16 @@ def mlp(device: str, tokens: list[int]) -> None:
     for m in tokens:
         x = random(device, m, 4096)
         contenders = {"plain": in_turn(functools.partial(plain_mlp, x), plain, m)}
+        for between in BETWEEN:
+            contenders[between] = in_turn(functools.partial(our_mlp, x, between), ours, m)
+        first, *others = race(contenders, device, ROUNDS).values()
         up, down = ours[0]
-        for between in ("bfloat16", "mxfp8"):
+        for between in BETWEEN:
             hidden = our_hidden(x, up, between)
             sums = real(bs.quantize(x[:64], "mxfp8")) @ real(up).T
             check("the first layer", hidden, ACTIVATIONS["swiglu"](sums))
             hidden = hidden if between == "mxfp8" else bs.quantize(hidden, "mxfp8")
-            check("the MLP", our_mlp(x, between, ours[0]), real(hidden[:64]) @ real(down).T)
-            contenders[between] = in_turn(functools.partial(our_mlp, x, between), ours, m)
-        first, *others = race(contenders, device, ROUNDS).values()
+            check("the MLP", contenders[between][-1].result, real(hidden[:64]) @ real(down).T)
         cells = (f"{each * 1e6:9.1f} {first / each:4.2f}x" for each in others)
         print(f"{m:6}{first * 1e6:10.1f} ", *cells, flush=True)
 

@@ -8,21 +8,19 @@ from typing import Any
 import torch
 
 import blockscale as bs
-from blockscale._timing import Call, default_device, device_name, race
+from blockscale._timing import Kept, default_device, device_name, race
 
 COLUMNS = ("quantize", "quantize across", "dequantize", "dequantize across")
 
 
-def check(q: bs.Tensor, x: Any) -> None:
-    """A corner, against the reference engine on the CPU."""
+def check(q: bs.Tensor, x: Any, restored: Any = None) -> None:
+    """A corner of `x` quantized, and then dequantized, against the reference engine on the CPU."""
     corner, source = q[-64:, -64:], x[-64:, -64:].cpu()
     given = None if q.global_scale is None else float(q.global_scale)
     wanted = bs.quantize(source, q.format, q.axis, global_scale=given, engine="reference")
-    pairs = [
-        (corner.data, wanted.data),
-        (corner.scales, wanted.scales),
-        (q.dequantize("bfloat16")[-64:, -64:], wanted.dequantize("bfloat16", engine="reference")),
-    ]
+    pairs = [(corner.data, wanted.data), (corner.scales, wanted.scales)]
+    if restored is not None:
+        pairs.append((restored[-64:, -64:], wanted.dequantize("bfloat16", engine="reference")))
     if not all(torch.equal(have.cpu(), want) for have, want in pairs):
         raise SystemExit(f"{q.format} along axis {q.axis} is wrong")
 
@@ -40,24 +38,29 @@ def main() -> None:
     print(f"{'GB/s':12}", *(f"{name:>18}" for name in COLUMNS))
     for form in bs.FORMATS:
         given = 2.0**-8 if form == "nvfp4" else None
-        calls: list[list[Call]] = [[] for _ in COLUMNS]
+        calls: list[list[Kept]] = [[] for _ in COLUMNS]
         for axis, x in itertools.product((1, 0), inputs):
             q = bs.quantize(x, form, axis, global_scale=given)
-            check(q, x)
             calls[1 - axis].append(
-                functools.partial(bs.quantize, x, form, axis, "rceil", q.global_scale, q)
+                Kept(functools.partial(bs.quantize, x, form, axis, "rceil", q.global_scale, q))
             )
-            calls[3 - axis].append(functools.partial(q.dequantize, "bfloat16"))
+            calls[3 - axis].append(Kept(functools.partial(q.dequantize, "bfloat16")))
         times = race({name: 4 * own for name, own in zip(COLUMNS, calls, strict=True)}, device, 5)
+        for across, (at, x) in itertools.product((0, 1), enumerate(inputs)):
+            check(calls[across][at].result, x, calls[2 + across][at].result)
         moved = 1e-9 * (spare.nbytes + q.nbytes)
         print(f"{form:12}", *(f"{moved / seconds:18.0f}" for seconds in times.values()))
-    searches: list[Call] = [functools.partial(bs.quantize, x, "nvfp4") for x in inputs]
-    swizzles: list[Call] = [
-        functools.partial(bs.quantize, x, "mxfp8", scale_layout="swizzled") for x in inputs
+    searches = [Kept(functools.partial(bs.quantize, x, "nvfp4")) for x in inputs]
+    swizzles = [
+        Kept(functools.partial(bs.quantize, x, "mxfp8", scale_layout="swizzled")) for x in inputs
     ]
     times = race({"search": 4 * searches, "swizzle": 4 * swizzles}, device, 5)
+    check(searches[0].result, inputs[0])
+    swizzled = swizzles[0].result
+    if not torch.equal(swizzled.dequantize(), bs.quantize(inputs[0], "mxfp8").dequantize()):
+        raise SystemExit("mxfp8 with swizzled scales is wrong")
     print(f"NVFP4 that finds its global scale, and so reads twice: {times['search'] * 1e6:.0f} us")
-    moved = 1e-9 * (spare.nbytes + swizzles[0]().nbytes)
+    moved = 1e-9 * (spare.nbytes + swizzled.nbytes)
     print(f"MXFP8 with swizzled scales: {moved / times['swizzle']:.0f} GB/s")
 
 

@@ -7,7 +7,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -15,9 +15,9 @@ from unittest import mock
 import torch
 
 import blockscale as bs
-from blockscale._timing import Call, default_device, device_name, race
+from blockscale._timing import Call, Kept, default_device, device_name, race
+from matmul import PLAIN, real
 
-PLAIN = ("bfloat16", "float16", "float32")
 # The most products of a problem, and the most rows of its operands.
 LIMITS = {"cuda": (1e11, 8192), "cpu": (2e9, 4096)}
 
@@ -149,7 +149,7 @@ def without_python(call: Call, device: str) -> Call:
     return lambda: ([step() for step in steps], result, kept)[1]
 
 
-def eager_seconds(calls: dict[str, Call], repeats: int, wait: Callable[[], Any]) -> list[float]:
+def eager_seconds(calls: Mapping[str, Call], repeats: int, wait: Callable[[], Any]) -> list[float]:
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(5):
         for name, call in calls.items():
@@ -161,32 +161,35 @@ def eager_seconds(calls: dict[str, Call], repeats: int, wait: Callable[[], Any])
     return [statistics.median(each) for each in times.values()]
 
 
-def measure(problem: Problem, device: str) -> dict[str, Any]:
-    batch = (problem.batch,) * (problem.batch > 1)
-    a = problem.a.make((*batch, problem.m, problem.k), device)
-    b = problem.b.make((*batch, problem.n, problem.k), device).mT
-    calls: dict[str, Call] = {
-        "dense": functools.partial(
-            dense_product, a, b, problem.out, dense_type(problem.out, device)
-        ),
-        "ours": functools.partial(bs.matmul, a, b, out_dtype=problem.out),
-    }
-    with bs.record_plans() as plans:
-        result = calls["ours"]()
-    real = [each.dequantize() if isinstance(each, bs.Tensor) else each for each in (a, b, result)]
-    exact = real[0][..., :32, :].double() @ real[1].double()
-    error = float((real[2][..., :32, :].double() - exact).abs().max() / exact.abs().max())
+def check(problem: Problem, result: Any, exact: Any) -> None:
+    error = float((real(result) - exact).abs().max() / exact.abs().max())
     if not error < (2**-7 if problem.out in PLAIN else 2**-3):
         raise SystemExit(
             f"{problem} is wrong: its largest error is {error:.1e} of the largest result"
         )
 
+
+def measure(problem: Problem, device: str) -> dict[str, Any]:
+    batch = (problem.batch,) * (problem.batch > 1)
+    a = problem.a.make((*batch, problem.m, problem.k), device)
+    b = problem.b.make((*batch, problem.n, problem.k), device).mT
+    dtype = dense_type(problem.out, device)
+    calls = {
+        "dense": Kept(functools.partial(dense_product, a, b, problem.out, dtype)),
+        "ours": Kept(functools.partial(bs.matmul, a, b, out_dtype=problem.out)),
+    }
+    with bs.record_plans() as plans:
+        calls["ours"]()
+    exact = real(a) @ real(b)
+
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     repeats = min(math.ceil(2e-3 / max(eager_seconds(calls, 1, wait))), 20)
+    calls["ours"].poison()
     eager = eager_seconds(calls, repeats, wait)
-    native = race(
-        {name: [without_python(call, device)] * repeats for name, call in calls.items()}, device, 5
-    )
+    replays = {name: Kept(without_python(kept.call, device)) for name, kept in calls.items()}
+    native = race({name: [call] * repeats for name, call in replays.items()}, device, 5)
+    for timed in (calls["ours"], replays["ours"]):
+        check(problem, timed.result, exact)
     return {
         "problem": str(problem),
         "route": "; ".join(plans[0].steps).removeprefix("matmul: "),

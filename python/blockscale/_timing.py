@@ -5,7 +5,28 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ._tensor import Tensor
+
 Call = Callable[[], Any]
+
+
+class Kept:
+    """A call that holds on to its latest result, so that what was timed can be checked."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.result: Any = None
+
+    def __call__(self) -> Any:
+        self.result = None  # Lets the call use the same memory again.
+        self.result = self.call()
+        return self.result
+
+    def poison(self) -> None:
+        """Bytes of all ones are NaN in the plain types, and in scales."""
+        is_quantized = isinstance(self.result, Tensor)
+        for part in (self.result.data, self.result.scales) if is_quantized else (self.result,):
+            part.untyped_storage().fill_(0xFF)
 
 
 def _gpu_timer(calls: Sequence[Call]) -> Callable[[], float]:
@@ -44,12 +65,16 @@ def race(
 
     Contenders take turns, so that all meet the same clocks. On a GPU each turn replays a CUDA graph
     after a pause: a card that has reached its power limit would slow whichever came next.
+    The results of `Kept` calls are poisoned before the first turn.
     """
     timers = {}
     for name, calls in contenders.items():
         for call in calls:
             call()
         timers[name] = _gpu_timer(calls) if device == "cuda" else _cpu_timer(calls)
+        for call in calls:
+            if isinstance(call, Kept):
+                call.poison()
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, timer in timers.items():
