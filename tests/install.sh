@@ -11,6 +11,12 @@ trap 'rm -rf "$scratch" "$pip_build"' EXIT
 cd "$scratch"
 
 cmake --install "$build" --prefix prefix >/dev/null
+# Other tests still need the build folder, so it cannot be removed to show that nothing uses it.
+find prefix -name '*.so' -exec readelf -d {} + >prefix/library_paths
+if grep -rIF -e "$checkout" -e "$build" prefix; then
+  echo "The installed files above refer to the checkout or its build." >&2
+  exit 1
+fi
 cp -r "$checkout/examples" user
 cmake -S user -B user/build -G Ninja -DCMAKE_PREFIX_PATH="$scratch/prefix" >/dev/null
 cmake --build user/build >/dev/null
@@ -20,6 +26,7 @@ user/build/mx_matmul
 # CMake's default compiler, which pip would call by another name.
 CXX=${CXX:-c++} environment/bin/pip install --quiet --no-compile -C build-dir="$pip_build" \
   -C cmake.define.BLOCKSCALE_CUDA="$cuda" "$checkout"
+rm -rf "$pip_build"
 environment/bin/python -I - <<'PYTHON'
 import numpy as np
 import blockscale as bs

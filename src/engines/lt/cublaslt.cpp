@@ -25,7 +25,7 @@ std::vector<std::string> candidates() {
           concat(wheels, "cublas/lib/", name), concat(BLOCKSCALE_CUDA_LIBRARY_DIR, "/", name)};
 }
 
-Constants own_constants() {
+Constants cuda_constants() {
   using enum DataType;
   return {
       .not_supported = CUBLAS_STATUS_NOT_SUPPORTED,
@@ -65,7 +65,7 @@ Constants own_constants() {
 class Cublaslt final : public Library {
  public:
   Cublaslt()
-      : Library("cuBLASLt", "cublasLt", candidates(), DeviceKind::CUDA, true, own_constants()) {
+      : Library("cuBLASLt", "cublasLt", candidates(), DeviceKind::CUDA, true, cuda_constants()) {
     file().bind(get_status_name_, "cublasLtGetStatusName");
   }
 

@@ -9,7 +9,7 @@ namespace {
 
 static_assert(sizeof(hip::HeuristicResult) <= kMostResultBytes);
 
-Constants own_constants() {
+Constants hip_constants() {
   using enum DataType;
   return {
       .not_supported = hip::kNotSupported,
@@ -44,7 +44,7 @@ class Hipblaslt final : public Library {
   Hipblaslt()
       : Library("hipBLASLt", "hipblasLt",
                 hip::library_candidates("BLOCKSCALE_HIPBLASLT", "libhipblaslt.so", {".1", ""}),
-                DeviceKind::HIP, false, own_constants()) {
+                DeviceKind::HIP, false, hip_constants()) {
     file().bind(create_transform_, "hipblasLtMatrixTransformDescCreate");
     file().bind(destroy_transform_, "hipblasLtMatrixTransformDescDestroy");
     file().bind(set_transform_, "hipblasLtMatrixTransformDescSetAttribute");
