@@ -67,6 +67,8 @@ class Routes : public testing::TestWithParam<Case> {
   }
   void TearDown() override { unsetenv("BLOCKSCALE_CUDA_ROUTE"); }
 
+  static double usual_error() { return static_cast<double>(GetParam().mnk[2]) * 0x1p-23; }
+
   // Runs the case, and holds each result to the element bound with this `e`.
   void check(const char* route, double e) {
     setenv("BLOCKSCALE_CUDA_ROUTE", route, 1);
@@ -163,17 +165,20 @@ TEST_P(FoldOnGpu, MeetsTheElementBound) {
 
 TEST_P(FusedOnGpu, MeetsTheElementBound) {
   for (const char* route : {"fused", "fused_portable"}) {
-    check(route, static_cast<double>(GetParam().mnk[2]) * 0x1p-23);
+    check(route, usual_error());
     EXPECT_TRUE(step.starts_with("matmul: fused decode")) << step;
   }
 }
 
-TEST_P(AnyLayoutOnGpu, MeetsTheElementBound) {
-  for (const char* route : {"direct", "tiled", "widened"}) {
-    check(route, static_cast<double>(GetParam().mnk[2]) * 0x1p-23);
-    EXPECT_TRUE(route != std::string_view("direct") || step == "matmul: direct, mma.sync") << step;
-  }
+// One test for each route, so that compute-sanitizer can be given our kernels without cuBLASLt's.
+TEST_P(AnyLayoutOnGpu, DirectMeetsTheElementBound) {
+  check("direct", usual_error());
+  EXPECT_EQ(step, "matmul: direct, mma.sync");
 }
+
+TEST_P(AnyLayoutOnGpu, TiledMeetsTheElementBound) { check("tiled", usual_error()); }
+
+TEST_P(AnyLayoutOnGpu, WidenedMeetsTheElementBound) { check("widened", usual_error()); }
 
 std::string name_of(const testing::TestParamInfo<Case>& test) { return test.param.name; }
 

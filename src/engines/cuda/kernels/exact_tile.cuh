@@ -39,9 +39,12 @@ BLOCKSCALE_DEVICE UnfitBits own_unfit_bits(const UnfitRows& unfit) {
   return all;
 }
 
-// By a thread block, with each thread's own bits.
+// A thread block's first kThreads do the work here. Any further warps take no part.
+BLOCKSCALE_DEVICE void sync_workers() { sync_threads<kThreads>(0); }
+
+// By the workers, with each one's own bits.
 BLOCKSCALE_DEVICE bool any_in_common(const UnfitBits& own, const UnfitBits& wanted) {
-  return __syncthreads_or(((own.a & wanted.a) | (own.b & wanted.b)) != 0 ? 1 : 0) != 0;
+  return !all_threads<kThreads>(0, ((own.a & wanted.a) | (own.b & wanted.b)) == 0);
 }
 
 // Counts through the tiles of all groups. The batch after the last has no products, and stands for
@@ -96,7 +99,7 @@ inline __device__ __noinline__ void load_exact_tile(const Operand& operand, cons
   }
 }
 
-// By a thread block. Calls use(row, column, sum) for all of the tile, when `shared` is free again.
+// By the workers. Calls use(row, column, sum) for all of the tile, when `shared` is free again.
 template <class Use>
 BLOCKSCALE_DEVICE void sum_tile_exactly(const MatmulProblem& p, const ResultTile& tile,
                                         int64_t first_k, int64_t end_k, ExactTiles& shared,
@@ -110,7 +113,7 @@ BLOCKSCALE_DEVICE void sum_tile_exactly(const MatmulProblem& p, const ResultTile
   for (; first_k < end_k; first_k += kExactDepth) {
     load_exact_tile(p.a, p.shape, tile.batch, tile.row, tile.end_row, first_k, end_k, a);
     load_exact_tile(p.b, p.shape, tile.batch, tile.column, p.n(), first_k, end_k, b);
-    __syncthreads();
+    sync_workers();
 #pragma unroll 4
     for (int k = 0; k < kExactDepth; ++k) {
 #pragma unroll
@@ -119,7 +122,7 @@ BLOCKSCALE_DEVICE void sum_tile_exactly(const MatmulProblem& p, const ResultTile
         sum = fma(a[k][down + at / kEach * kSide], b[k][across + at % kEach * kSide], sum);
       }
     }
-    __syncthreads();
+    sync_workers();
   }
 #pragma unroll
   for (int at = 0; at < kEach * kEach; ++at)

@@ -58,7 +58,7 @@ class ResultWriter {
         columns_(min(output.columns - static_cast<int>(tile.column), kAcross * kTile)) {}
 
   BLOCKSCALE_DEVICE void run() const {
-    __syncthreads();
+    sync_workers();
     if constexpr (kIsHopperOrLater) {
       if (output_.is_cluster) add_parts();
     }
@@ -68,6 +68,15 @@ class ResultWriter {
       __syncwarp();
       if (output_.is_cluster) wait_for_cluster();
     }
+  }
+
+  // By warps that are no workers. The hardware would let them end, but racecheck then hangs.
+  static BLOCKSCALE_DEVICE void stand_by(const Output& output) {
+    __syncwarp();
+    if (!output.is_cluster) return;
+    sync_cluster();
+    arrive_in_cluster();
+    wait_for_cluster();
   }
 
  private:
@@ -122,7 +131,7 @@ class ResultWriter {
         stored = total;
       }
     });
-    __syncthreads();
+    sync_workers();
     arrive_in_cluster();
   }
 

@@ -7,7 +7,6 @@
 namespace blockscale::cuda::tiled {
 namespace {
 
-// The feeding warps have ended when the others next meet.
 constexpr int kAllThreads = kThreads + 32 * RingControl::kFeedingWarps;
 
 // kAcross counts a tile's columns in boxes.
@@ -43,6 +42,7 @@ BLOCKSCALE_DEVICE void with_flags(const Use& use, bool next, Flags... others) {
 template <int kAcross>
 class Block {
   static constexpr int kSums = kAcross * kTile / 2;
+  using Writer = ResultWriter<kWideTiles, kAcross>;
   using TileSums = std::array<float, kSums>;
 
  public:
@@ -61,8 +61,11 @@ class Block {
     Ring ring(memory_.control, reinterpret_cast<uint8_t*>(&memory_.results),
               max(strips_[0].boxes + strips_[1].boxes, kAcross), p_.resident_blocks);
     __syncthreads();
-    if (warp_ == kThreads / 32) return feed_boxes<kAcross>(p_, part_, strips_, ring);
-    if (warp_ > kThreads / 32) return feed_notes<kAcross>(p_, part_, strips_, place_.batch, ring);
+    if (warp_ >= kThreads / 32) {
+      warp_ == kThreads / 32 ? feed_boxes<kAcross>(p_, part_, strips_, ring)
+                             : feed_notes<kAcross>(p_, part_, strips_, place_.batch, ring);
+      return Writer::stand_by(p_.output);
+    }
     follow_previous_kernel();
 
     const auto thread = static_cast<int>(threadIdx.x);
@@ -95,7 +98,7 @@ class Block {
     } else if (has_rows) {
       write(sums);
     }
-    ResultWriter<kWideTiles, kAcross>(p_.problem, p_.output, tile, part_.index, tiles.data()).run();
+    Writer(p_.problem, p_.output, tile, part_.index, tiles.data()).run();
   }
 
  private:
