@@ -95,6 +95,7 @@ if(BLOCKSCALE_HAS_CUDA)
     engines/cuda/fused/token_copy.cu
     engines/cuda/kernels/elementwise.cu
     engines/cuda/kernels/factor_tables.cu
+    engines/cuda/kernels/finish.cu
     engines/cuda/kernels/general_matmul.cu
     engines/cuda/kernels/quantize.cu
     engines/cuda/kernels/widen.cu

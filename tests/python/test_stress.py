@@ -36,6 +36,39 @@ def test_one_plan_from_16_threads_and_8_streams(route, m, rng):
         assert all(pool.map(run, range(16)))
 
 
+@pytest.mark.parametrize("form", ["mxfp8", "nvfp4"])
+def test_queued_calls_see_what_the_one_before_wrote(route, form, rng):
+    """On a GPU the kernels overlap most in a graph, and small operands stay in its caches."""
+    torch = pytest.importorskip("torch")
+    sources = [
+        torch.from_numpy(rng.standard_normal((2, 192, 256), np.float32)).to(route.device)
+        for _ in range(3)
+    ]
+    factor = 2.0**-8 if form == "nvfp4" else None
+    operands = [[bs.quantize(x, form, global_scale=factor) for x in pair] for pair in sources]
+    wanted = [bs.linear(*pair, out_dtype="bfloat16") for pair in operands]
+    oracle.assert_rms_bound(
+        oracle.to_numpy(wanted[0]), oracle.real(operands[0][0]) @ oracle.real(operands[0][1]).T
+    )
+    results = torch.empty((30, 192, 192), dtype=torch.bfloat16, device=route.device)
+
+    def run():
+        for turn, result in enumerate(results):
+            for x, q in zip(sources[turn % 3], operands[0], strict=True):
+                bs.quantize(x, form, global_scale=q.global_scale, out=q)
+            bs.linear(*operands[0], out=result)
+
+    if route.device == "cuda":
+        run()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run()
+    for _ in range(10):
+        results.fill_(torch.nan)
+        graph.replay() if route.device == "cuda" else run()
+        assert torch.equal(results, torch.stack(wanted * 10))
+
+
 @caps_memory
 def test_memory_stays_flat_while_shapes_change(tuned):
     code = f"""

@@ -6,8 +6,8 @@
 
 namespace blockscale::cuda {
 WidenedOperand::WidenedOperand(const MatmulProblem& problem, bool is_b, const Sheet& sheet,
-                               bool stays, RegionPlanner& scratch)
-    : job_{.sheet = sheet} {
+                               bool stays, const DeviceInfo& device, RegionPlanner& scratch)
+    : job_{.is_b = is_b, .sheet = sheet} {
   const Operand& operand = is_b ? problem.b : problem.a;
   const Shape shape = job_.shape = operand_shape(problem, operand, sheet.rows);
   const int64_t lines = along_k() ? shape.rows() : round_up(shape.columns(), kChunk);
@@ -17,6 +17,7 @@ WidenedOperand::WidenedOperand(const MatmulProblem& problem, bool is_b, const Sh
   job_.patches = {static_cast<int>(shape.batches()),
                   static_cast<int>(ceil_div(lines, kPatchLines << job_.mate_shift)),
                   static_cast<int>(ceil_div(along_k() ? shape.columns() : shape.rows(), kChunk))};
+  if (!stays || sheet.needs_check) deal_patches(device.multiprocessors);
   if (stays) {
     in_place_ = operand.data;
     return;
@@ -38,17 +39,19 @@ WidenedOperand::WidenedOperand(const MatmulProblem& problem, bool is_b, const Sh
   }
 }
 
-int64_t WidenedOperand::patches() const {
+// Each thread takes as many patches. With many, a few waves of blocks even out their speeds.
+void WidenedOperand::deal_patches(int multiprocessors) {
+  constexpr int64_t kMostWaves = 4;
   const auto& [batches, bands, chunks] = job_.patches;
-  return is_widened() || job_.sheet.needs_check
-             ? int64_t{batches} * bands * chunks << job_.mate_shift
-             : 0;
-}
-
-void WidenedOperand::set_blocks(int64_t blocks) {
-  const auto& [batches, bands, chunks] = job_.patches;
+  const int64_t patches = int64_t{batches} * bands * chunks << job_.mate_shift;
+  const int64_t wave = int64_t{kResidentWidenBlocks} * multiprocessors * kWidenThreads;
+  const int64_t each =
+      ceil_div(patches, wave * std::clamp<int64_t>(patches / wave / 2, 1, kMostWaves));
+  const int64_t blocks = ceil_div(patches, each * kWidenThreads);
   const auto threads = static_cast<int>(blocks * kWidenThreads >> job_.mate_shift);
   job_.blocks = static_cast<uint32_t>(blocks);
+  job_.by_chunks = Divisor(chunks);
+  job_.by_bands = Divisor(bands);
   job_.step = {threads / chunks / bands, threads / chunks % bands, threads % chunks};
 }
 
@@ -72,16 +75,9 @@ WidenJob WidenedOperand::job(const Operand& operand, uint8_t* scratch) const {
 WidenedOperands::WidenedOperands(const MatmulProblem& problem, const Sheets& sheets,
                                  std::array<bool, 2> stay, const DeviceInfo& device,
                                  RegionPlanner& scratch)
-    : a(problem, false, sheets[0], stay[0], scratch),
-      b(problem, true, sheets[1], stay[1], scratch) {
-  // All thread blocks run at once, and each thread takes as many patches.
-  const int64_t most = int64_t{kResidentWidenBlocks} * device.multiprocessors;
-  const int64_t each =
-      kWidenThreads * ceil_div(a.patches() + b.patches() + 1, (most - 2) * kWidenThreads);
-  a.set_blocks(ceil_div(a.patches(), each));
-  b.set_blocks(ceil_div(b.patches(), each));
-  unfit_offset_ = scratch.reserve(most * int64_t{sizeof(UnfitBits)});
-}
+    : a(problem, false, sheets[0], stay[0], device, scratch),
+      b(problem, true, sheets[1], stay[1], device, scratch),
+      unfit_offset_(scratch.reserve((a.blocks() + b.blocks()) * int64_t{sizeof(UnfitBits)})) {}
 
 std::string WidenedOperands::step_name(const char* multiplier) const {
   if (!a.is_widened() && !b.is_widened()) return multiplier;
@@ -90,16 +86,20 @@ std::string WidenedOperands::step_name(const char* multiplier) const {
 
 WidenedOperands::Bound WidenedOperands::widen(const MatmulProblem& bound, uint8_t* scratch,
                                               const Queue& queue, lt::GemmFactors* factors) const {
-  const WidenJobs jobs{reinterpret_cast<UnfitBits*>(scratch + unfit_offset_),
-                       factors,
-                       {a.job(bound.a, scratch), b.job(bound.b, scratch)}};
-  const auto& [of_a, of_b] = jobs.operands;
-  const uint32_t blocks = of_a.blocks + of_b.blocks;
+  WidenJobs jobs{a.job(bound.a, scratch), b.job(bound.b, scratch)};
+  auto& [of_a, of_b] = jobs;
+  of_a.unfit = reinterpret_cast<UnfitBits*>(scratch + unfit_offset_);
+  of_b.unfit = of_a.unfit + of_a.blocks;
+  (of_b.sheet.has_row_factors ? of_b : of_a).factors = factors;
+  of_b.other_late = of_a.late;
+  of_b.joins_other = of_a.blocks > 0;
   launch_factor_tables(jobs, queue);
-  if (blocks > 0) launch_widen(jobs, queue);
+  for (const WidenJob& job : jobs) {
+    if (job.blocks > 0) launch_widen(job, queue);
+  }
   return {{of_a.sheet, of_b.sheet},
           {a.values(bound.a, scratch), b.values(bound.b, scratch)},
-          {jobs.unfit, blocks, {of_a.counts_batches, of_b.counts_batches}}};
+          {of_a.unfit, of_a.blocks + of_b.blocks, {of_a.counts_batches, of_b.counts_batches}}};
 }
 
 }  // namespace blockscale::cuda

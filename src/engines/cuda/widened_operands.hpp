@@ -13,7 +13,7 @@ namespace blockscale::cuda {
 class WidenedOperand {
  public:
   WidenedOperand(const MatmulProblem& problem, bool is_b, const Sheet& sheet, bool stays,
-                 RegionPlanner& scratch);
+                 const DeviceInfo& device, RegionPlanner& scratch);
 
   bool is_widened() const { return !in_place_.is_present(); }
   const Shape& shape() const { return job_.shape; }
@@ -23,9 +23,8 @@ class WidenedOperand {
   int64_t term_stride() const { return job_.term_stride; }
   int64_t pitch() const;
 
-  // 0 if the kernel need not read it.
-  int64_t patches() const;
-  void set_blocks(int64_t blocks);
+  // 0 if no kernel need read it.
+  int64_t blocks() const { return job_.blocks; }
 
   WidenJob job(const Operand& operand, uint8_t* scratch) const;
   View values(const Operand& operand, uint8_t* scratch) const {
@@ -38,6 +37,8 @@ class WidenedOperand {
   }
 
  private:
+  void deal_patches(int multiprocessors);
+
   WidenJob job_;
   View in_place_;
   ScratchMatrix widened_;
@@ -65,7 +66,7 @@ class WidenedOperands {
   WidenedOperand b;
 
  private:
-  int64_t unfit_offset_ = 0;
+  int64_t unfit_offset_;
 };
 
 }  // namespace blockscale::cuda

@@ -1,5 +1,5 @@
 // Kernels in which each output element depends on the inputs at its own index.
-#include "engines/cuda/kernels/result_chunk.cuh"
+#include "engines/cuda/kernels/chunk.cuh"
 #include "format/scale_rules.hpp"
 
 namespace blockscale::cuda {
@@ -28,66 +28,6 @@ __global__ void __launch_bounds__(kThreads)
       for (int i = 0; i < kChunk; ++i) x[i] = function(x[i], y[i], z[i]);
     });
     piece.store(p.out, p.shape, bits, x);
-  });
-}
-
-// `sharers` neighbouring threads add up the parts of a piece. If the grid's rows come first, it is
-// over the transpose of c.
-__global__ void __launch_bounds__(kThreads)
-    finish(PieceGrid grid, int sharers, int bits, const __grid_constant__ FinishJob job) {
-  warm_constants(&job, sizeof job, kThreads);
-  const int sharer = static_cast<int>(threadIdx.x) & (sharers - 1);
-  const int64_t id = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> (__ffs(sharers) - 1);
-  const Piece piece = grid.at(std::min(id, grid.size() - 1));
-  const bool is_turned = grid.rows_first;
-  const auto origin_in = [&](const View& view) {
-    return job.shape.rank <= 3 ? piece.batch * view.stride[0]
-                               : batch_origin(view, job.shape, piece.batch);
-  };
-  const auto start_in = [&](const View& view) {
-    const int64_t step = view.stride[job.shape.rank - (is_turned ? 2 : 1)];
-    const int64_t pitch = view.stride[job.shape.rank - (is_turned ? 1 : 2)];
-    return std::pair(origin_in(view) + piece.row * pitch + piece.first * step, step);
-  };
-  const auto [of_sums, sums_step] = start_in(job.sums);
-  const float* first = reinterpret_cast<const float*>(job.sums.base) + of_sums;
-  const auto [of_c, c_step] = start_in(job.c);
-  const auto late_of = [&](const View& view, int64_t index) {
-    return view.is_present() ? reinterpret_cast<const float*>(view.base) + origin_in(view) +
-                                   index * view.stride[job.shape.rank - 2]
-                             : nullptr;
-  };
-  const float* of_line = late_of(is_turned ? job.b_late : job.a_late, piece.row);
-  const float* along = late_of(is_turned ? job.a_late : job.b_late, piece.first);
-  admit_next_then_wait();
-  if (id >= grid.size()) return;
-  const float common = of_line == nullptr ? 1 : *of_line;
-  PackedChunk<32> own;
-  own.units.fill(bits_of(1.F));
-  if (along != nullptr) own = *reinterpret_cast<const PackedChunk<32>*>(along);
-  // Scratch matrices are padded to whole chunks both ways.
-  Chunk values{};
-  if (is_turned) {
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = first[i * sums_step];
-  } else {
-#pragma unroll 4
-    for (int part = sharer; part < job.parts; part += sharers) {
-      const auto chunk = *reinterpret_cast<const PackedChunk<32>*>(first + part * job.part_stride);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) values[i] += float_of(chunk.units[i]);
-    }
-  }
-  const uint32_t lanes = kWholeWarp >> (32 - sharers) << (lane_index() - sharer);
-  for (int distance = 1; distance < sharers; distance *= 2) {
-#pragma unroll
-    for (float& value : values) value += __shfl_xor_sync(lanes, value, distance);
-  }
-  if (sharer != 0) return;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) values[i] *= common * float_of(own.units[i]);
-  with_result_store(job.c.base, job.c.type, bits, [&](const auto& store) {
-    store(of_c, c_step, job.has_aligned_results, static_cast<int>(piece.count), values);
   });
 }
 
@@ -149,22 +89,6 @@ void launch(const DequantizeProblem& problem, int bits, cudaStream_t stream) {
 void launch(const PointwiseProblem& problem, int bits, cudaStream_t stream) {
   launch_pieces(pointwise, PieceGrid::over(problem.shape, kChunk, problem.in[0]), stream, problem,
                 bits);
-}
-
-void launch_finish(const FinishJob& job, int bits, const Queue& queue) {
-  const Shape& shape = job.shape;
-  // Unaligned results go out one by one, and then neighbouring threads write neighbours.
-  const PieceGrid grid =
-      job.has_aligned_results || job.parts > 1
-          ? PieceGrid{shape.batches(), shape.rows(), shape.columns(), kChunk}
-          : PieceGrid{shape.batches(), shape.columns(), shape.rows(), kChunk, true};
-  constexpr int64_t kEnoughThreads = 1 << 16;
-  int sharers = 1;
-  while (sharers < 32 && 4 * sharers < job.parts && sharers * grid.size() < kEnoughThreads)
-    sharers *= 2;
-  Launch{queue.stream, queue.overlaps,
-         static_cast<unsigned>(ceil_div(grid.size() * sharers, kThreads)),
-         kThreads}(finish, grid, sharers, bits, job);
 }
 
 void launch_epilogue(const MatmulProblem& problem, const View& sums, cudaStream_t stream) {

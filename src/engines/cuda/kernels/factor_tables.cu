@@ -30,7 +30,7 @@ BLOCKSCALE_DEVICE SplitGlobal shifted(const Sheet& sheet, int64_t first_scale,
 // The grid's y counts the operands. Rows past the last repeat it.
 __global__ void __launch_bounds__(kWidenThreads)
     fill_factor_tables(const __grid_constant__ WidenJobs jobs) {
-  const WidenJob& job = jobs.operands[blockIdx.y];
+  const WidenJob& job = jobs[blockIdx.y];
   const Sheet& sheet = job.sheet;
   const int64_t index = int64_t{blockIdx.x} * kWidenThreads + threadIdx.x;
   const int64_t own_batch = quotient(index, max(job.factor_rows, 1));
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kWidenThreads)
 
 void launch_factor_tables(const WidenJobs& jobs, const Queue& queue) {
   int64_t rows = 0;
-  for (const WidenJob& job : jobs.operands)
+  for (const WidenJob& job : jobs)
     rows = std::max(rows, int64_t{job.patches.batches} * job.factor_rows);
   if (rows == 0) return;
   const dim3 blocks{static_cast<unsigned>(ceil_div(rows, kWidenThreads)), 2};

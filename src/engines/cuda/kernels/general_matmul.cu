@@ -25,7 +25,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     general_matmul(const __grid_constant__ UnfitRows unfit, int bits,
                    const __grid_constant__ MatmulProblem p) {
   const bool repairs = unfit.count > 0;
-  warm_constants(&unfit, sizeof unfit, kThreads);
   admit_next_then_wait();
   const UnfitBits own = own_unfit_bits(unfit);
   if (repairs && !any_in_common(own, {~0U, ~0U})) return;
@@ -50,7 +49,10 @@ void launch_general_matmul(const MatmulProblem& problem, int bits, cudaStream_t 
 
 void launch_repair(const MatmulProblem& problem, int bits, const UnfitRows& unfit,
                    int multiprocessors, const Queue& queue) {
-  const int64_t blocks = std::min(most_tiles(problem), int64_t{2} * multiprocessors);
+  // As a rule it finds nothing to do, and then a second block on each multiprocessor only delays.
+  const int64_t tiles = most_tiles(problem);
+  const int64_t blocks = std::min(
+      tiles, std::clamp<int64_t>(tiles / 16, multiprocessors, int64_t{2} * multiprocessors));
   Launch{queue.stream, queue.overlaps, static_cast<unsigned>(blocks), kThreads}(
       general_matmul, unfit, bits, problem);
 }

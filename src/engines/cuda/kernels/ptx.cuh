@@ -103,6 +103,14 @@ BLOCKSCALE_DEVICE void follow_previous_kernel() {
   admit_next_kernel();
 }
 
+// For a kernel that needs nothing of the previous one, which has called follow_previous_kernel().
+// All earlier ones have then ended, and only L1 may still hold what they overwrote. One of its
+// threads must wait for the previous kernel in the end, since the next waits for this one alone.
+BLOCKSCALE_DEVICE void join_previous_kernel() {
+  admit_next_kernel();
+  if constexpr (kIsHopperOrLater) asm volatile("fence.acquire.gpu;" ::: "memory");
+}
+
 // For a route's last kernel, if it is too short to hide the start of the next.
 BLOCKSCALE_DEVICE void admit_next_then_wait() {
   admit_next_kernel();

@@ -93,10 +93,7 @@ Sheet sheet_of(const MatmulProblem& problem, bool is_b, int tile_rows) {
 }  // namespace
 
 Sheets sheets_of(const MatmulProblem& problem, int tile_rows) {
-  const Sheets sheets{sheet_of(problem, false, tile_rows), sheet_of(problem, true, tile_rows)};
-  // With one irregular operand both go through the general reader, which applies whole scales.
-  return tile_rows == 0 || (sheets[0].is_regular && sheets[1].is_regular) ? sheets
-                                                                          : sheets_of(problem);
+  return {sheet_of(problem, false, tile_rows), sheet_of(problem, true, tile_rows)};
 }
 
 Sheets as_half_if_possible(const MatmulProblem& problem, Sheets sheets) {

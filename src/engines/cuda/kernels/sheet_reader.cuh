@@ -360,7 +360,7 @@ class SheetReader {
 
 // Calls use<the type of the sheet's reader>(), so that a loop has no choice of type in it.
 template <bool kMayBeHalf, class Use>
-BLOCKSCALE_DEVICE void with_reader_type(const Sheet& sheet, const Use& use) {
+BLOCKSCALE_INLINE void with_reader_type(const Sheet& sheet, const Use& use) {
   const auto read_as = [&]<DataType kType>() {
     if constexpr (type_info(kType).bits > 8) {
       use.template operator()<SheetReader<kType, 0, kMayBeHalf>>();
@@ -370,7 +370,8 @@ BLOCKSCALE_DEVICE void with_reader_type(const Sheet& sheet, const Use& use) {
       use.template operator()<SheetReader<kType, kPatchLines, kMayBeHalf>>();
     }
   };
-  if (!visit_element_type(sheet.type, read_as)) with_value_type(sheet.type, read_as);
+  if (!visit_element_type(sheet.type, read_as))
+    visit_type<DataType::BFLOAT16, DataType::HALF, DataType::FLOAT>(sheet.type, read_as);
 }
 
 }  // namespace blockscale::cuda

@@ -1,4 +1,4 @@
-// Both operands to 16-bit terms, noting the rows that those cannot hold.
+// An operand to 16-bit terms, noting the rows that those cannot hold.
 #include "engines/cuda/kernels/sheet_reader.cuh"
 #include "engines/cuda/kernels/widen.hpp"
 
@@ -31,10 +31,10 @@ BLOCKSCALE_DEVICE void emit_any(const WidenJob& job, int batch, int row, int k, 
 // A thread's patches of one operand.
 class PatchCursor {
  public:
-  BLOCKSCALE_DEVICE PatchCursor(const WidenJob& job, uint32_t block) : job_(job) {
-    const uint32_t index = (block * kWidenThreads + threadIdx.x) >> job.mate_shift;
-    const uint32_t band = index / job.patches.chunks;
-    const uint32_t batch = band / job.patches.bands;
+  BLOCKSCALE_DEVICE explicit PatchCursor(const WidenJob& job) : job_(job) {
+    const uint32_t index = (blockIdx.x * kWidenThreads + threadIdx.x) >> job.mate_shift;
+    const uint32_t band = job.by_chunks.quotient_of(index);
+    const uint32_t batch = job.by_bands.quotient_of(band);
     at_ = {static_cast<int>(batch), static_cast<int>(band - batch * job.patches.bands),
            static_cast<int>(index - band * job.patches.chunks)};
   }
@@ -76,68 +76,65 @@ class PatchCursor {
   PatchCount at_;
 };
 
-BLOCKSCALE_DEVICE SplitGlobal common_factors(const WidenJob& job) {
-  return job.sheet.has_factor_table() ? SplitGlobal{1, 1}
-                                      : row_factors(job.sheet, job.source, job.shape, 0, 0);
+// By one thread, for a late factor that all rows share.
+__device__ __noinline__ void store_late_factor(const WidenJob& job, float late) {
+  for (int at = 0; at < kChunk; ++at) job.late[at] = late;
+  if (job.factors != nullptr)
+    *job.factors = {job.other_late == nullptr ? late : late * *job.other_late};
 }
 
-template <bool kAreRegular>
-__global__ void __launch_bounds__(kWidenThreads, kAreRegular ? kResidentWidenBlocks : 3)
-    widen(const __grid_constant__ WidenJobs jobs) {
+// One kernel for each reader, since one for all waits longer for its instructions. `void` stands
+// for an irregular sheet's.
+template <class Reader>
+__global__ void __launch_bounds__(kWidenThreads, std::is_void_v<Reader> ? 3 : kResidentWidenBlocks)
+    widen(const __grid_constant__ WidenJob job) {
   __shared__ std::array<uint32_t, kWidenThreads / 32> of_warps;
-  const bool is_b = blockIdx.x >= jobs.operands[0].blocks;
-  const WidenJob& job = jobs.operands[is_b ? 1 : 0];
   const Sheet& sheet = job.sheet;
-  const uint32_t block = blockIdx.x - (is_b ? jobs.operands[0].blocks : 0);
-  warm_constants(&job, offsetof(WidenJob, shape), kWidenThreads);
-  PatchCursor cursor(job, block);
-  follow_previous_kernel();
-
-  const SplitGlobal common = common_factors(job);
-  if (block == 0 && threadIdx.x < kChunk && job.late != nullptr && job.early == nullptr)
-    job.late[threadIdx.x] = common.late;
-  if (blockIdx.x == 0 && threadIdx.x == kWidenThreads - 1 && jobs.factors != nullptr)
-    *jobs.factors = {common.late * common_factors(jobs.operands[is_b ? 0 : 1]).late};
-
-  uint32_t rows = 0;
-  if constexpr (kAreRegular) {
-    with_reader_type<true>(sheet, [&]<class Reader>() {
-      rows = cursor.run([&](int batch, int row, int k, uint32_t& unfit, const auto& store) {
-        const float* table =
-            job.early == nullptr ? nullptr : job.early + (int64_t{batch} * job.factor_rows + row);
-        Reader reader(sheet, {sheet, job.source, job.shape, batch, row}, sheet.rows - row,
-                      {table, common.early});
-        reader.fetch(k);
-        reader.emit(unfit, [&](auto... arguments) {
-          if (!Reader::kMayStay || job.widened != nullptr) store(arguments...);
-        });
+  PatchCursor cursor(job);
+  job.joins_other ? join_previous_kernel() : follow_previous_kernel();
+  const bool shares_factors = sheet.has_row_factors && job.early == nullptr;
+  const SplitGlobal common =
+      shares_factors ? row_factors(sheet, job.source, job.shape, 0, 0) : SplitGlobal{1, 1};
+  const uint32_t own_rows =
+      cursor.run([&](int batch, int row, int k, uint32_t& unfit, const auto& store) {
+        const auto store_if_widened = [&](auto... arguments) {
+          if (job.widened != nullptr) store(arguments...);
+        };
+        if constexpr (std::is_void_v<Reader>) {
+          emit_any(job, batch, row, k, unfit, store_if_widened);
+        } else {
+          const float* table =
+              job.early == nullptr ? nullptr : job.early + (int64_t{batch} * job.factor_rows + row);
+          Reader reader(sheet, {sheet, job.source, job.shape, batch, row}, sheet.rows - row,
+                        {table, common.early});
+          reader.fetch(k);
+          if constexpr (Reader::kMayStay) {
+            reader.emit(unfit, store_if_widened);
+          } else {
+            reader.emit(unfit, store);
+          }
+        }
       });
-    });
-  } else {
-    rows = cursor.run([&](int batch, int row, int k, uint32_t& unfit, const auto& store) {
-      emit_any(job, batch, row, k, unfit, [&](auto... arguments) {
-        if (job.widened != nullptr) store(arguments...);
-      });
-    });
-  }
-  rows = uniform(rows);
+  uint32_t rows = uniform(own_rows);
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = rows;
   __syncthreads();
   if (threadIdx.x != 0) return;
   for (const uint32_t others : of_warps) rows |= others;
-  jobs.unfit[blockIdx.x] = {is_b ? 0 : rows, is_b ? rows : 0};
+  job.unfit[blockIdx.x] = {job.is_b ? 0 : rows, job.is_b ? rows : 0};
+  if (blockIdx.x != 0) return;
+  wait_for_previous_kernel();
+  if (shares_factors) store_late_factor(job, common.late);
 }
 
 }  // namespace
 
-bool can_overlap_general_kernels() { return can_overlap(widen<true>); }
+bool can_overlap_general_kernels() { return can_overlap(widen<void>); }
 
-void launch_widen(const WidenJobs& jobs, const Queue& queue) {
-  const auto& [a, b] = jobs.operands;
-  const bool are_regular =
-      (a.blocks == 0 || a.sheet.is_regular) && (b.blocks == 0 || b.sheet.is_regular);
-  Launch{queue.stream, queue.overlaps, a.blocks + b.blocks, kWidenThreads}(
-      are_regular ? widen<true> : widen<false>, jobs);
+void launch_widen(const WidenJob& job, const Queue& queue) {
+  void (*kernel)(WidenJob) = widen<void>;
+  if (job.sheet.is_regular)
+    with_reader_type<true>(job.sheet, [&]<class Reader>() { kernel = widen<Reader>; });
+  Launch{queue.stream, queue.overlaps, job.blocks, kWidenThreads}(kernel, job);
 }
 
 }  // namespace blockscale::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engines/cuda/kernels/divisor.hpp"
 #include "engines/cuda/kernels/launchers.hpp"
 #include "engines/cuda/kernels/sheet.hpp"
 #include "engines/lt/gemm_factors.hpp"
@@ -20,10 +21,14 @@ struct PatchCount {
 // are padded to whole chunks along both axes, and along K with zeros.
 struct WidenJob {
   uint32_t blocks = 0;
+  bool is_b = false;
+  bool joins_other = false;     // It overlaps the other operand's kernel.
   bool counts_batches = false;  // See UnfitRows.
   int lines = 0;
   int mate_shift = 0;  // 1 << this many threads share a band, and with it their scales.
   PatchCount patches;
+  Divisor by_chunks;
+  Divisor by_bands;
   PatchCount step;              // From one of a thread's patches to the next.
   uint16_t* widened = nullptr;  // Null if the operand is only checked.
   int pitch = 0;
@@ -34,19 +39,18 @@ struct WidenJob {
   float* early = nullptr;
   float* late = nullptr;
   int factor_rows = 0;
+  UnfitBits* unfit = nullptr;  // For each thread block.
+  // If not null, it gets the late factor times any of the other operand's. Neither has a table.
+  lt::GemmFactors* factors = nullptr;
+  const float* other_late = nullptr;
   Sheet sheet;
   Shape shape;  // The operand's own batches, rows and K.
   Operand source;
 };
 
-struct WidenJobs {
-  UnfitBits* unfit = nullptr;  // For each thread block.
-  // If not null, it gets the product of the late factors, and neither sheet has a table.
-  lt::GemmFactors* factors = nullptr;
-  std::array<WidenJob, 2> operands;
-};
+using WidenJobs = std::array<WidenJob, 2>;
 
 void launch_factor_tables(const WidenJobs& jobs, const Queue& queue);
-void launch_widen(const WidenJobs& jobs, const Queue& queue);
+void launch_widen(const WidenJob& job, const Queue& queue);
 
 }  // namespace blockscale::cuda
