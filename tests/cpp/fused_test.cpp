@@ -7,6 +7,7 @@
 
 #include "engines/cuda/fused/decoding.hpp"
 #include "engines/cuda/fused/tiling.hpp"
+#include "engines/cuda/kernels/divisor.hpp"
 #include "engines/cuda/route_choice.hpp"
 #include "engines/cuda/tiled/split.hpp"
 
@@ -138,6 +139,8 @@ TEST(RouteChoice, FollowsTheBatchSizeAndTheDevice) {
   EXPECT_EQ(first(problem_of(FP4_E2M1, BFLOAT16, 8192, 4, 8192)), kFusedSwapped);
   EXPECT_EQ(first(problem_of(BFLOAT16, BFLOAT16, 4, 8192, 8192)), kWidened);
   EXPECT_EQ(first(problem_of(FLOAT, FLOAT, 4, 64, 64)), kDirect);
+  // With an odd N the fused kernel stores single results, and with a short K that is all it does.
+  EXPECT_EQ(first(problem_of(BFLOAT16, FP4_E2M1, 6000, 2001, 64)), kTiled);
   MatmulProblem large = problem_of(FP8_E4M3, FP8_E4M3, 8192, 8192, 8192);
   EXPECT_EQ(first(large), kFold);
   EXPECT_EQ(first(large, kA100), kWidened);
@@ -174,6 +177,17 @@ TEST(RouteChoice, ExpectsOneMoreTokenToCostLittle) {
         }
       }
     }
+  }
+}
+
+TEST(Divisor, IsExactOnBothSidesOfEachMultiple) {
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): tests are repeatable
+  for (int trial = 0; trial < 200'000; ++trial) {
+    const auto divisor = static_cast<int64_t>(random() >> (24 + random() % 40)) + 1;
+    const auto multiple =
+        static_cast<int64_t>(random() >> (14 + random() % 50)) / divisor * divisor;
+    for (const int64_t dividend : {multiple, std::max<int64_t>(multiple - 1, 0)})
+      ASSERT_EQ(Divisor(divisor).quotient_of(dividend), dividend / divisor) << divisor;
   }
 }
 

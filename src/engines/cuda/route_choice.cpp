@@ -37,9 +37,6 @@ double store_time(const MatmulProblem& problem) {
   return (quantizes ? 2.5 : 0) + each * static_cast<double>(problem.shape.volume());
 }
 
-// What the decoding kernels' own estimates leave out: batches of small tiles keep them waiting.
-double batch_factor(const MatmulProblem& problem) { return problem.shape.batches() > 1 ? 1.3 : 1; }
-
 double fold_time(const MatmulProblem& problem, const DeviceInfo& device) {
   const double weights =
       problem.b_table.view.is_present()
@@ -48,11 +45,19 @@ double fold_time(const MatmulProblem& problem, const DeviceInfo& device) {
   const auto turning = [&](const Operand& operand, int64_t rows) {
     return runs_along_k(operand, problem.shape)
                ? 0
-               : pass_time(problem, operand, rows, bit_width(operand.data.type));
+               : 1.6 + 1.5e-6 * elements_of(problem, operand, rows);
   };
-  return 3.7 + turning(problem.a, problem.m()) + turning(problem.b, problem.n()) +
-         pass_time(problem, problem.a, problem.m(), 8) + weights + store_time(problem) +
-         fold::choose_tiling(problem, device.multiprocessors / fold::kClusterSize).microseconds;
+  const double tokens = pass_time(problem, problem.a, problem.m(), 8) +
+                        1.2e-3 * static_cast<double>(problem.shape.batches() * problem.m());
+  // Some results go out one by one.
+  const double single_stores =
+      (problem.n() % kChunk != 0 ? 2.5e-6 : 0) + (bit_width(problem.c.type) <= 8 ? 1.6e-6 : 0);
+  // Batches of small tiles keep the kernel waiting.
+  return (problem.shape.batches() > 1 ? 1.3 : 1) *
+         (3.7 + turning(problem.a, problem.m()) + turning(problem.b, problem.n()) + tokens +
+          weights + store_time(problem) +
+          single_stores * static_cast<double>(problem.shape.volume()) +
+          fold::choose_tiling(problem, device.multiprocessors / fold::kClusterSize).microseconds);
 }
 
 // A thread block copies each row, and slowly unless it has FP16 or an MX format along K.
@@ -75,7 +80,10 @@ double fused_time(const MatmulProblem& problem, const DeviceInfo& device) {
   const fused::Tiling tiling =
       choose_tiling(extents, device,
                     device.compute_capability == kHopper ? Flavour::kSingle : Flavour::kPortable);
-  return expected_microseconds(extents, tiling) +
+  // What the kernel's own estimate leaves out shows in small problems.
+  const double traffic = 0.3 + 3e-7 * elements_of(problem, problem.a, problem.m()) +
+                         4e-7 * static_cast<double>(problem.shape.volume());
+  return expected_microseconds(extents, tiling) + traffic +
          token_copy_time(problem, uses_wgmma(tiling.flavour)) + store_time(problem);
 }
 
@@ -103,10 +111,10 @@ double widen_time(const MatmulProblem& problem, const Sheets& sheets, std::array
     const double bytes = bit_width(sheet.type) / 8.0 + (stay[side] ? 0 : 2 * sheet.terms);
     const double each =
         4.1e-7 * bytes + (sheet.has_column_factors ? 5.6e-7 : 0) + (sheet.is_packed ? 0 : 1.2e-7);
-    time += each * elements_of(problem, side == 0 ? problem.a : problem.b, sheet.rows);
+    time += 0.4 + each * elements_of(problem, side == 0 ? problem.a : problem.b, sheet.rows);
   }
   const bool has_tables = sheets[0].has_factor_table() || sheets[1].has_factor_table();
-  return time > 0 ? 3.9 + (has_tables ? 2.1 : 0) + time : 0;
+  return time > 0 ? 2.7 + (has_tables ? 2.6 : 0) + time : 0;
 }
 
 // Of one product of terms. cuBLASLt's kernels for unaligned lines have large tiles and narrow
@@ -120,14 +128,16 @@ double vendor_time(const MatmulProblem& problem, const VendorProduct& vendor) {
                                round_up(problem.n(), tile)) *
            static_cast<double>(problem.k);
   };
-  // It splits a long K among multiprocessors, but not for batches.
-  const auto k = static_cast<double>(
-      problem.shape.batches() > 1 ? problem.k : std::min<int64_t>(problem.k, 2048));
+  // It splits a long K among multiprocessors, but not for batches, nor for slices that run as such.
+  const int64_t unsplit = vendor.parts > 1 ? std::max<int64_t>(vendor.slice * 2 / 3, 2048) : 2048;
+  const auto k =
+      static_cast<double>(problem.shape.batches() > 1 ? problem.k : std::min(problem.k, unsplit));
   if (vendor.alignment > 1)
     return std::max({1.5e-3 * k, bytes * 3.6e-7, operations(kChunk) * 1.24e-9});
   const bool is_odd =
       ((vendor.sheets[0].along_k ? 0 : problem.m()) | problem.n() | problem.k) % 2 != 0;
-  return 2.7e-3 * k + (is_odd ? 2.1 : 1) * (bytes * 1.4e-7 + operations(kTile) * 4.6e-9);
+  return (is_odd ? 2.6 : 1.4) + 2.7e-3 * k +
+         (is_odd ? 2.1 : 1) * (bytes * 1.4e-7 + operations(kTile) * 4.6e-9);
 }
 
 double widened_time(const MatmulProblem& problem, const VendorProduct& vendor) {
@@ -138,7 +148,9 @@ double widened_time(const MatmulProblem& problem, const VendorProduct& vendor) {
                               (writes_c ? bit_width(problem.c.type) / 8 : 4);
   const double finish =
       problem.epilogue.is_present ? separate_epilogue_time(problem) : finish_time(problem);
-  return widen_time(problem, vendor.sheets, vendor.stay) +
+  // FP16's slices are long, and so is what they leave over.
+  const double rest = problem.c.type == DataType::HALF && passes > 1 ? 3 : 0;
+  return widen_time(problem, vendor.sheets, vendor.stay) + rest +
          products * (vendor_time(problem, vendor) + passes * (2 + 4.3e-7 * result_bytes)) +
          (writes_c ? 0 : finish) + separate_quantize_time(problem);
 }
@@ -172,15 +184,16 @@ std::vector<RouteEstimate> rank_routes(const MatmulProblem& problem, const Devic
   }
   if (device.compute_capability == kHopper && problem.allows_fp8_sums && is_scaled(problem.a) &&
       is_scaled(problem.b) && fold::can_count(problem))
-    routes.push_back({kFold, batch_factor(problem) * fold_time(problem, device)});
+    routes.push_back({kFold, fold_time(problem, device)});
   for (const auto& [kind, view] :
        {std::pair(kFused, problem), std::pair(kFusedSwapped, with_operands_swapped(problem))}) {
     if (!is_scaled(view.b) || !fused::can_count(view)) continue;
-    const double turning =
-        kind == kFused ? 0 : 4.3e-6 * static_cast<double>(problem.shape.volume());
+    // Results go out in pairs, unless they are turned or their rows are odd.
+    const double turning = (kind == kFused ? (problem.n() % 2 != 0 ? 1.8e-6 : 0) : 4.3e-6) *
+                           static_cast<double>(problem.shape.volume());
     // With the operands swapped, the results go through memory to be quantized.
     const bool quantizes_later = view.c_target != problem.c_target;
-    routes.push_back({kind, batch_factor(problem) * fused_time(view, device) + turning +
+    routes.push_back({kind, fused_time(view, device) + turning +
                                 (quantizes_later ? 3 + 2 * finish_time(problem) : 0)});
   }
   if (has_countable_tiles(problem)) {
