@@ -14,7 +14,7 @@ import torch
 import blockscale as bs
 import hostile
 import oracle
-from blockscale._timing import device_name, race
+from blockscale._timing import Kept, device_name, race
 
 FORMATS = ("mxfp8_e4m3", "mxfp4")
 # Hostile operands are this many rows, repeated.
@@ -24,18 +24,18 @@ PERIOD = 512
 def measure(a: bs.Tensor, w: bs.Tensor) -> str:
     out = torch.full((len(a), len(w)), torch.nan, dtype=torch.bfloat16, device="cuda")
     call = functools.partial(bs.linear, a, bs.prepare(w), out=out)
-    exact = functools.partial(call, exact=True)
+    exact = functools.partial(call, exact=True, out=torch.empty_like(out))
     # The setting is read when a plan is built, and the two calls have different plans.
     for route, first_call in (("widened", exact), ("fold", call)):
         os.environ["BLOCKSCALE_CUDA_ROUTE"] = route
         first_call()
-    times = race({"exact": [exact], "fold": [call]}, "cuda", 3)
-    with bs.record_plans() as plans:
-        call()
+    times = race({"exact": [exact], "fold": [Kept(call)]}, "cuda", 3)
     rows = slice(PERIOD // 2 - 8, PERIOD // 2 + 8)
     oracle.assert_element_bound(
         out[rows, :256], oracle.real(a[rows]), oracle.real(w[:256]).T, 2**-5
     )
+    with bs.record_plans() as plans:
+        call()
     ratio = times["fold"] / times["exact"]
     return f"{plans[0].fast_share:10.1%}{times['fold'] * 1e6:8.0f}{ratio:7.2f}x"
 
