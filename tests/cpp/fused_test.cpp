@@ -136,6 +136,8 @@ TEST(RouteChoice, FollowsTheBatchSizeAndTheDevice) {
     return rank_routes(problem, device).front().kind;
   };
   EXPECT_EQ(first(problem_of(FP8_E4M3, FP4_E2M1, 1, 8192, 8192)), kFused);
+  EXPECT_EQ(first(problem_of(FP8_E4M3, FP8_E4M3, 16, 8192, 8192)), kFused);
+  EXPECT_EQ(first(problem_of(BFLOAT16, FP4_E2M1, 4096, 4096, 4096)), kFused);
   EXPECT_EQ(first(problem_of(FP4_E2M1, BFLOAT16, 8192, 4, 8192)), kFusedSwapped);
   EXPECT_EQ(first(problem_of(BFLOAT16, BFLOAT16, 4, 8192, 8192)), kWidened);
   EXPECT_EQ(first(problem_of(FLOAT, FLOAT, 4, 64, 64)), kDirect);

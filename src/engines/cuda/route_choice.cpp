@@ -54,7 +54,7 @@ double fold_time(const MatmulProblem& problem, const DeviceInfo& device) {
       (problem.n() % kChunk != 0 ? 2.5e-6 : 0) + (bit_width(problem.c.type) <= 8 ? 1.6e-6 : 0);
   // Batches of small tiles keep the kernel waiting.
   return (problem.shape.batches() > 1 ? 1.3 : 1) *
-         (3.7 + turning(problem.a, problem.m()) + turning(problem.b, problem.n()) + tokens +
+         (4.4 + turning(problem.a, problem.m()) + turning(problem.b, problem.n()) + tokens +
           weights + store_time(problem) +
           single_stores * static_cast<double>(problem.shape.volume()) +
           fold::choose_tiling(problem, device.multiprocessors / fold::kClusterSize).microseconds);
@@ -80,9 +80,10 @@ double fused_time(const MatmulProblem& problem, const DeviceInfo& device) {
   const fused::Tiling tiling =
       choose_tiling(extents, device,
                     device.compute_capability == kHopper ? Flavour::kSingle : Flavour::kPortable);
-  // What the kernel's own estimate leaves out shows in small problems.
-  const double traffic = 0.3 + 3e-7 * elements_of(problem, problem.a, problem.m()) +
-                         4e-7 * static_cast<double>(problem.shape.volume());
+  // What the kernel's own estimate leaves out shows in small problems. Large ones hide it.
+  const double traffic = std::min(0.3 + 3e-7 * elements_of(problem, problem.a, problem.m()) +
+                                      4e-7 * static_cast<double>(problem.shape.volume()),
+                                  3.0);
   return expected_microseconds(extents, tiling) + traffic +
          token_copy_time(problem, uses_wgmma(tiling.flavour)) + store_time(problem);
 }
